@@ -1,0 +1,111 @@
+#!/usr/bin/env bash
+# Runs a command in a QEMU guest on a stock Debian kernel, and exits with its status.
+
+# shellcheck source=scripts/lib.sh
+. "$(dirname "$0")/lib.sh"
+
+usage() {
+	cat <<-TEXT
+		Usage: scripts/guest.sh [OPTION...] [-- COMMAND...]
+		Without a command it opens a shell. The guest has no network, and its disk is thrown away.
+
+		  --kernel SERIES   6.12, 6.16, 6.18 (the default), any other series, or newest
+		  --cpus SPEC       a count (default 2), or QEMU's -smp form: 4,threads=2 or 2,maxcpus=512
+		  --memory SIZE     default 2G
+		  --icount          one CPU whose clock counts instructions, 1 ns each
+		  --device SPEC     adds a QEMU device; repeatable
+		  --qemu ARG        passes one argument to QEMU; repeatable
+		  --append TEXT     adds to the kernel's command line
+		  --bin FILE        puts a file or folder in /usr/local/bin; repeatable
+		  --out FOLDER      receives what the command leaves in /host/out
+		  --systemd         boots systemd and runs the command as a service
+		  --timeout SECS    prints the console and exits 124 after this long (default 600)
+	TEXT
+}
+
+kernel=6.18 cpus=2 memory=2G limit=600 append="" out="" icount="" systemd=""
+extra=() binaries=()
+while [ $# -gt 0 ]; do
+	case $1 in
+	--icount) icount=1 ;;
+	--systemd) systemd=1 ;;
+	--kernel | --cpus | --memory | --device | --qemu | --append | --bin | --out | --timeout)
+		[ $# -ge 2 ] || die "$1 needs a value"
+		case $1 in
+		--kernel) kernel=$2 ;;
+		--cpus) cpus=$2 ;;
+		--memory) memory=$2 ;;
+		--device) extra+=(-device "$2") ;;
+		--qemu) extra+=("$2") ;;
+		--append) append+=" $2" ;;
+		--bin) binaries+=("$2") ;;
+		--out) out=$2 ;;
+		--timeout) limit=$2 ;;
+		esac
+		shift
+		;;
+	-h | --help) usage && exit ;;
+	--) shift && break ;;
+	*) usage >&2 && exit 2 ;;
+	esac
+	shift
+done
+
+# QEMU 7.2 crashes a guest with several CPUs when a tracepoint is switched on.
+qemu-system-x86_64 --version 2>/dev/null | grep -qE 'version [1-9][0-9]\.' ||
+	die "QEMU 10 or newer is needed; run scripts/setup.sh guest"
+kernel_dir=$("$ROOT/scripts/guest/kernel.sh" "$kernel")
+disk=$("$ROOT/scripts/guest/rootfs.sh")
+
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+host=$work/host
+mkdir -p "$host/bin" "$host/out"
+cp "$ROOT/scripts/guest/init" "$kernel_dir/config" "$host/"
+for name in trimtab scx_trimtab trimtab-load trimtab-testbed; do
+	[ ! -x "$RELEASE/$name" ] || binaries+=("$RELEASE/$name")
+done
+for file in "${binaries[@]}"; do cp -rL "$file" "$host/bin/"; done
+[ -z "$systemd" ] || touch "$host/systemd"
+
+if [ $# -gt 0 ]; then
+	printf '%q ' exec "$@" >"$host/command"
+	terminal=stdio,id=terminal,signal=on
+	exec </dev/null
+else
+	echo "stty rows $(tput lines) cols $(tput cols); exec bash -l" >"$host/command"
+	touch "$host/interactive"
+	terminal=stdio,id=terminal,signal=off
+	limit=0
+fi
+
+# Emulation is the default because /dev/kvm can open on machines where it cannot boot a kernel.
+if [ -n "$icount" ]; then
+	cpus=1
+	extra+=(-accel "tcg,thread=single" -icount "shift=0,sleep=off")
+else
+	extra+=(-accel "${TRIMTAB_ACCEL:-tcg,thread=multi}")
+fi
+
+status=0
+timeout --foreground "$limit" qemu-system-x86_64 -nodefaults -no-reboot -display none -nic none \
+	-machine q35 -cpu Nehalem,+x2apic -smp "$cpus" -m "$memory" \
+	-kernel "$kernel_dir/vmlinuz" -initrd "$kernel_dir/initramfs" \
+	-append "console=ttyS0 loglevel=5 panic=-1 oops=panic tsc=reliable no_timer_check sysrq_always_enabled$append" \
+	-drive "file=$disk,format=raw,if=virtio,snapshot=on" \
+	-virtfs "local,path=$host,mount_tag=host,security_model=none" \
+	-virtfs "local,path=$kernel_dir/modules,mount_tag=modules,security_model=none,readonly=on" \
+	-serial "file:$work/console" -chardev "$terminal" \
+	-device virtio-serial -device virtconsole,chardev=terminal "${extra[@]}" || status=$?
+
+[ -z "$out" ] || { mkdir -p "$out" && cp -r "$host/out/." "$out/"; }
+if [ "$status" = 0 ] && [ -s "$host/status" ]; then
+	exit "$(cat "$host/status")"
+fi
+echo "--- the guest's console ---" >&2
+tail -n 200 "$work/console" >&2 || true
+if [ "$status" = 124 ]; then
+	echo "error: the guest was still running after $limit s" >&2
+	exit 124
+fi
+die "the guest stopped before its command finished"

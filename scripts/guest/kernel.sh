@@ -1,0 +1,79 @@
+#!/usr/bin/env bash
+# Fetches a stock Debian kernel into the cache and prints its folder.
+# Usage: kernel.sh SERIES, where SERIES is like 6.18, or "newest".
+# The machine's own packages and apt lists are left alone.
+
+# shellcheck source=scripts/lib.sh
+. "$(dirname "$0")/../lib.sh"
+
+series=${1:?usage: kernel.sh SERIES}
+[[ $series =~ ^([0-9]+\.[0-9]+|newest)$ ]] || die "'$series' is no kernel series; try 6.18 or newest"
+dir=$CACHE/kernels/$series
+early=$ROOT/scripts/guest/initramfs-init
+initramfs=$dir/initramfs-$(digest "$early").cpio
+
+private_apt() {
+	"$1" -o Dir::Etc::sourcelist="$work/sources.list" -o Dir::Etc::sourceparts=/dev/null \
+		-o Dir::State::lists="$work/lists" -o Dir::State::status=/dev/null \
+		-o Dir::Cache="$work/cache" -o APT::Architectures=amd64 -o APT::Sandbox::User= "${@:2}"
+}
+
+fetch() {
+	local suite image release packages deb
+	mkdir -p "$work/lists/partial" "$work/cache/archives/partial" "$work/tree" "$work/out/modules"
+	for suite in trixie trixie-backports; do
+		echo "deb [arch=amd64 signed-by=$DEBIAN_KEYRING] $(debian_mirror) $suite main"
+	done >"$work/sources.list"
+	private_apt apt-get -qq update >&2
+
+	# Point releases come and go, so take the series' latest.
+	local wanted=${series//./\\.}
+	[ "$series" != newest ] || wanted='[0-9]+\.[0-9]+'
+	image=$(private_apt apt-cache pkgnames linux-image- |
+		grep -E "^linux-image-$wanted(\.[0-9]+)?\+deb13(\.[0-9]+)?-amd64$" | sort -V | tail -n 1) ||
+		die "Debian 13 and its backports have no kernel of series $series"
+	release=${image#linux-image-}
+	say "Fetching Linux $release"
+
+	# Newer series split the image, the modules and the config into packages of their own.
+	mapfile -t packages < <(private_apt apt-cache depends "$image" |
+		sed -nE 's/^ *Depends: (linux-(binary|modules|base)-[0-9].*)/\1/p')
+	(cd "$work" && private_apt apt-get -qq download "$image" "${packages[@]}" >&2)
+	for deb in "$work"/*.deb; do dpkg -x "$deb" "$work/tree"; done
+
+	cp "$(find "$work/tree" -type f -name 'vmlinuz*' -print -quit)" "$work/out/vmlinuz"
+	cp "$(find "$work/tree" -type f \( -name "config-$release" -o -name config \) -print -quit)" \
+		"$work/out/config"
+	mv "$(find "$work/tree" -type d -path "*/lib/modules/$release" -print -quit)" "$work/out/modules/"
+	mkdir "$work/out/lib" && ln -s ../modules "$work/out/lib/modules"
+	depmod -b "$work/out" "$release"
+	echo "$release" >"$work/out/release"
+	mv "$work/out" "$dir"
+}
+
+# The root disk and the shared folders need modules, which an initramfs loads.
+make_initramfs() {
+	local tree=$work/initramfs module index=0
+	mkdir -p "$tree"/{bin,modules,dev,new}
+	cp "$(command -v busybox)" "$tree/bin/"
+	install -m 755 "$early" "$tree/init"
+	while read -r module; do
+		index=$((index + 1))
+		xz -dcf "$module" >"$tree/modules/$(printf %02d $index).ko"
+	done < <(modprobe -d "$dir" -S "$(cat "$dir/release")" -a --show-depends \
+		virtio_pci virtio_blk virtio_console ext4 9p 9pnet_virtio |
+		awk '$1 == "insmod" && !seen[$2]++ { print $2 }')
+	(cd "$tree" && find . | cpio --quiet -o -H newc) >"$work/initramfs.cpio"
+	mv "$work/initramfs.cpio" "$initramfs"
+}
+
+lock_cache "kernel-$series"
+if [ ! -f "$initramfs" ]; then
+	mkdir -p "$CACHE/kernels"
+	work=$(mktemp -d "$CACHE/kernels/.work.XXXXXX")
+	trap 'rm -rf "$work"' EXIT
+	[ -d "$dir" ] || fetch
+	make_initramfs
+fi
+ln -sf "$(basename "$initramfs")" "$dir/initramfs"
+echo "$dir"

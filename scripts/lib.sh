@@ -1,0 +1,48 @@
+# shellcheck shell=bash
+# Shared by every script: where things are cached, how progress is shown, how to be root.
+
+set -euo pipefail
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+CACHE=${TRIMTAB_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/trimtab}
+RELEASE=${CARGO_TARGET_DIR:-$ROOT/target}/release
+DEBIAN_KEYRING=/usr/share/keyrings/debian-archive-keyring.gpg
+export ROOT CACHE RELEASE DEBIAN_KEYRING
+# Debian keeps mke2fs and depmod out of an ordinary user's PATH.
+export PATH=$PATH:/usr/sbin:/sbin
+
+say() { printf '==> %s\n' "$*" >&2; }
+
+die() {
+	printf 'error: %s\n' "$*" >&2
+	exit 1
+}
+
+as_root() {
+	if [ "$(id -u)" = 0 ]; then
+		"$@"
+	else
+		command -v sudo >/dev/null || die "'$1' needs root, and sudo is not installed"
+		sudo "$@"
+	fi
+}
+
+# Prints the Debian mirror that this machine already uses.
+debian_mirror() {
+	local mirror=${DEBIAN_MIRROR:-}
+	# shellcheck disable=SC2016 # $(REPO_URI) is apt's placeholder, not the shell's.
+	[ -n "$mirror" ] || mirror=$(apt-get indextargets --format '$(REPO_URI)' \
+		'Label: Debian' 'Identifier: Packages' 2>/dev/null | sed -n 1p)
+	[ -n "$mirror" ] || die "apt knows no Debian mirror; run 'apt-get update' or set DEBIAN_MIRROR"
+	printf '%s\n' "${mirror%/}"
+}
+
+# Serialises work on one cache entry, until the calling script exits.
+lock_cache() {
+	mkdir -p "$CACHE"
+	exec 9>"$CACHE/.$1.lock"
+	flock 9
+}
+
+# Prints a short digest of the named files, to key a cache entry on its recipe.
+digest() { cat "$@" | sha256sum | cut -c1-12; }
