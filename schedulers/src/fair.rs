@@ -1,0 +1,36 @@
+//! The default: one plan, and no further word from the policy.
+
+use trimtab_policy::sched::{Class, Event, Order, Plan, SLICE_RANGE, Sched};
+use trimtab_policy::{Decisions, Policy, Span, Time, params};
+
+params! {
+    /// Settings of [`Fair`].
+    pub struct Params {
+        /// How long a task runs while others wait, and the most credit that sleep earns.
+        slice: Span = Span::millis(3) => SLICE_RANGE,
+        /// Whether a task that wakes with credit takes the CPU at once.
+        preempt: bool = true,
+    }
+}
+
+/// Weighted virtual time.
+pub struct Fair(Params);
+
+impl Policy for Fair {
+    type Subsystem = Sched;
+    type Params = Params;
+    const NAME: &str = "fair";
+    const PURPOSE: &str = "Shares CPU time by nice value, and favours tasks that sleep.";
+
+    fn new(params: Params, _seed: u64) -> Self {
+        Self(params)
+    }
+
+    fn event(&mut self, _now: Time, event: &Event, out: &mut Decisions<Sched>) {
+        if let Event::Start(_) = event {
+            let mut class = Class::new("fair", Order::VirtualTime, self.0.slice);
+            class.preempts_own = self.0.preempt;
+            out.plan(Plan::new([class]));
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! Microsecond preemption, after Shinjuku, for applications that say nothing about their requests.
+//!
+//! The CPU time that a thread has had since it woke stands for the length of its request. Plain
+//! round robin with so short a slice would spend a busy CPU on switching between long requests, so
+//! those take long turns among themselves and yield within a slice to any that is younger.
+
+use trimtab_policy::sched::{Class, Event, Order, Plan, SLICE_RANGE, Sched};
+use trimtab_policy::{Decisions, Policy, Span, Time, params};
+
+params! {
+    /// Settings of [`Shinjuku`].
+    pub struct Params {
+        /// How long a request runs before a newer one may preempt it.
+        slice: Span = Span::micros(30) => SLICE_RANGE,
+    }
+}
+
+/// Least attained service.
+pub struct Shinjuku(Params);
+
+impl Policy for Shinjuku {
+    type Subsystem = Sched;
+    type Params = Params;
+    const NAME: &str = "shinjuku";
+    const PURPOSE: &str =
+        "Preempts within microseconds, so that short requests never wait behind long ones.";
+
+    fn new(params: Params, _seed: u64) -> Self {
+        Self(params)
+    }
+
+    fn event(&mut self, _now: Time, event: &Event, out: &mut Decisions<Sched>) {
+        if let Event::Start(_) = event {
+            out.plan(Plan::new([
+                Class::new("requests", Order::LeastService, self.0.slice).preemptive()
+            ]));
+        }
+    }
+}

@@ -1,0 +1,267 @@
+//! Plans: classes of tasks, their order, and who preempts whom.
+
+use std::ops::RangeInclusive;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{CpuSet, Patterns, Span};
+
+/// The most classes in a plan.
+pub const MAX_CLASSES: usize = 8;
+
+/// The slices that the host accepts. Below this range a CPU would do little but switch.
+pub const SLICE_RANGE: RangeInclusive<Span> = Span::micros(10)..=Span::millis(100);
+
+const FEEDBACK_RANGE: RangeInclusive<Span> = Span::millis(1)..=Span::secs(10);
+const DEADLINE_RANGE: RangeInclusive<Span> = Span::ZERO..=Span::secs(10);
+
+/// The order in which a class's tasks run.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Order {
+    /// As they arrive.
+    Fifo,
+    /// Least CPU time over weight first. Sleep earns up to one slice of credit.
+    VirtualTime,
+    /// Least CPU time since waking first. Tasks that have all had much take longer turns.
+    LeastService,
+    /// Earliest first, where a task is due this long after it begins to wait.
+    Deadline(Span),
+    /// As the policy says, task by task. A plan may have one such class.
+    Transactions,
+}
+
+/// Tasks that are treated alike.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Class {
+    /// For `status` and `top`: up to 15 bytes.
+    pub name: String,
+    /// Who goes first within the class.
+    pub order: Order,
+    /// How long a task runs while others wait.
+    pub slice: Span,
+    /// The cgroups whose tasks belong here.
+    pub cgroups: Patterns,
+    /// Other cgroups whose threads may claim this class by a hint.
+    pub claimants: Patterns,
+    /// Where its tasks run. `None` is the whole enclave.
+    pub cpus: Option<CpuSet>,
+    /// Whether a waking task preempts those of later classes.
+    pub preempts_later: bool,
+    /// Whether a waking task preempts one of its own class that the order puts behind it.
+    pub preempts_own: bool,
+}
+
+impl Class {
+    /// A class that preempts nobody and that no cgroup belongs to.
+    pub fn new(name: &str, order: Order, slice: Span) -> Self {
+        Self {
+            name: name.to_owned(),
+            order,
+            slice,
+            cgroups: Patterns::default(),
+            claimants: Patterns::default(),
+            cpus: None,
+            preempts_later: false,
+            preempts_own: false,
+        }
+    }
+
+    /// Sets [`Self::cgroups`].
+    #[must_use]
+    pub fn cgroups(self, cgroups: &Patterns) -> Self {
+        Self { cgroups: cgroups.clone(), ..self }
+    }
+
+    /// Sets [`Self::claimants`].
+    #[must_use]
+    pub fn claimants(self, claimants: &Patterns) -> Self {
+        Self { claimants: claimants.clone(), ..self }
+    }
+
+    /// Sets [`Self::cpus`].
+    #[must_use]
+    pub fn on(self, cpus: CpuSet) -> Self {
+        Self { cpus: Some(cpus), ..self }
+    }
+
+    /// Sets both [`Self::preempts_later`] and [`Self::preempts_own`].
+    #[must_use]
+    pub fn preemptive(self) -> Self {
+        Self { preempts_later: true, preempts_own: true, ..self }
+    }
+}
+
+/// How BPF schedules an enclave until the next plan.
+///
+/// Affinity, `cpu.max`, `cpu.weight` and the bound on waiting hold whatever a plan says.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Plan {
+    /// In order of priority: a CPU serves the first that has a task waiting.
+    pub classes: Vec<Class>,
+    /// The index of the class for tasks that no class's cgroups cover.
+    pub default_class: usize,
+    /// Whether threads may choose their class by a hint. Any may step down to a later class.
+    pub hints: bool,
+    /// Each cgroup that one of these matches is a tenant.
+    pub tenants: Patterns,
+    /// Whether the CPUs of a core run one tenant at a time.
+    pub exclusive: bool,
+    /// Whether the policy hears of each waiting task at once. Otherwise it hears when a CPU needs it.
+    pub prompt: bool,
+    /// Whether the policy hears of the tasks of every class, in batches.
+    pub watch: bool,
+    /// How often the policy hears each class's load. If it then stalls, the built-in plan takes over.
+    pub feedback: Option<Span>,
+}
+
+impl Plan {
+    /// A plan whose first class is the default, and that asks for no events.
+    pub fn new(classes: impl IntoIterator<Item = Class>) -> Self {
+        Self {
+            classes: classes.into_iter().collect(),
+            default_class: 0,
+            hints: false,
+            tenants: Patterns::default(),
+            exclusive: false,
+            prompt: false,
+            watch: false,
+            feedback: None,
+        }
+    }
+
+    /// What BPF runs when there is no engine.
+    pub fn built_in() -> Self {
+        Self::new([Class::new("fair", Order::VirtualTime, Span::millis(3)).preemptive()])
+    }
+
+    /// The index of the class ordered by transactions.
+    pub fn engine_class(&self) -> Option<usize> {
+        self.classes.iter().position(|class| class.order == Order::Transactions)
+    }
+
+    /// The check that the host makes, for an enclave with these CPUs.
+    pub fn check(&self, enclave: &CpuSet) -> Result<(), PlanError> {
+        let within = |what: &str, value: Span, range: &RangeInclusive<Span>| {
+            let (what, least, most) = (what.to_owned(), *range.start(), *range.end());
+            if range.contains(&value) {
+                Ok(())
+            } else {
+                Err(PlanError::Range { what, value, least, most })
+            }
+        };
+        if !(1..=MAX_CLASSES).contains(&self.classes.len())
+            || self.default_class >= self.classes.len()
+        {
+            return Err(PlanError::Classes);
+        }
+        for (index, class) in self.classes.iter().enumerate() {
+            let earlier = &self.classes[..index];
+            let plain = class
+                .name
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
+            if !plain
+                || !(1..=15).contains(&class.name.len())
+                || earlier.iter().any(|other| other.name == class.name)
+            {
+                return Err(PlanError::Name(class.name.clone()));
+            }
+            within("slice", class.slice, &SLICE_RANGE)?;
+            match class.order {
+                Order::Deadline(deadline) => within("deadline", deadline, &DEADLINE_RANGE)?,
+                Order::Transactions if self.engine_class() != Some(index) => {
+                    return Err(PlanError::Engines);
+                }
+                _ => {}
+            }
+            if class.cpus.is_some_and(|cpus| !(cpus - *enclave).is_empty()) {
+                return Err(PlanError::Foreign(class.name.clone()));
+            }
+            if let Some(twice) = class
+                .cgroups
+                .0
+                .iter()
+                .find(|cgroup| earlier.iter().any(|other| other.cgroups.0.contains(cgroup)))
+            {
+                return Err(PlanError::Cgroup(twice.to_string()));
+            }
+        }
+        self.feedback
+            .map_or(Ok(()), |interval| within("feedback interval", interval, &FEEDBACK_RANGE))
+    }
+}
+
+/// Why the host refuses a plan.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[non_exhaustive]
+pub enum PlanError {
+    /// The policy did not answer the start with a plan.
+    #[error("the policy made no plan when it started")]
+    Missing,
+    /// Too few or too many classes, or no such default.
+    #[error("a plan needs 1 to {MAX_CLASSES} classes, its default among them")]
+    Classes,
+    /// A class's name is unusable.
+    #[error("the class name {0:?} must be unique, and 1 to 15 letters, digits, - or _")]
+    Name(String),
+    /// A length of time is out of bounds.
+    #[error("a {what} of {value} is out of range; choose from {least} to {most}")]
+    Range {
+        /// Which.
+        what: String,
+        /// What the plan has.
+        value: Span,
+        /// The lower bound.
+        least: Span,
+        /// The upper bound.
+        most: Span,
+    },
+    /// Two classes are ordered by transactions.
+    #[error("only one class may be ordered by transactions")]
+    Engines,
+    /// A class has CPUs of another enclave.
+    #[error("the class {0:?} has CPUs outside its enclave")]
+    Foreign(String),
+    /// Two classes name one cgroup.
+    #[error("the cgroup {0:?} is in two classes; keep it in one")]
+    Cgroup(String),
+    /// The kernel could not take the plan.
+    #[error("the kernel did not take the plan: {0}")]
+    Kernel(String),
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_bound_is_checked() {
+        let cpus = "0-1".parse().unwrap();
+        let class = |name| Class::new(name, Order::Transactions, Span::millis(1));
+        let fifo = |name| Class::new(name, Order::Fifo, Span::millis(1));
+        let web = "web".parse().unwrap();
+        let check = |classes: &[Class]| Plan::new(classes.to_vec()).check(&cpus);
+
+        assert_eq!(Plan::built_in().check(&cpus), Ok(()));
+        assert_eq!(check(&[]), Err(PlanError::Classes));
+        assert_eq!(check(&[class("a"), class("b")]), Err(PlanError::Engines));
+        assert_eq!(check(&[fifo("a"), fifo("a")]), Err(PlanError::Name("a".into())));
+        assert_eq!(check(&[fifo("\x1b[2J")]), Err(PlanError::Name("\x1b[2J".into())));
+        assert_eq!(
+            check(&[fifo("a").on("2".parse().unwrap())]),
+            Err(PlanError::Foreign("a".into()))
+        );
+        assert_eq!(
+            check(&[fifo("a").cgroups(&web), fifo("b").cgroups(&web)]),
+            Err(PlanError::Cgroup("web".into()))
+        );
+        assert_eq!(
+            check(&[Class::new("a", Order::Fifo, Span::ZERO)]).unwrap_err().to_string(),
+            "a slice of 0s is out of range; choose from 10us to 100ms"
+        );
+    }
+}
