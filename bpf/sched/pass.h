@@ -1,0 +1,424 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * The periodic pass: refills quotas, finds the cgroups that are ahead of their weight, and prods
+ * CPUs that slept through work. It runs in one timer, over the groups that were active lately.
+ *
+ * Weights. A group's vtime grows by its CPU time over its weight. One that is more than the lag
+ * ahead of a sibling that wants CPU gets a penalty, which sends its tasks to the spare lane.
+ * A group that wants nothing is pulled along with the others, so idleness earns no credit.
+ */
+#pragma once
+
+#define BUSY_PERIOD (10 * MSEC)
+#define QUIET_PERIOD (50 * MSEC)
+#define RETIRE_AFTER SECOND
+/* A busy group still wants CPU for this long after it was last seen waiting. */
+#define HUNGER (100 * MSEC)
+#define MAX_LEAD SECOND
+/* How often the held tasks of a throttled group are checked for a kill or a freeze. */
+#define HELD_CHECK (50 * MSEC)
+
+/* scx's vmlinux.h need not have these, and 6.16 has no callback for cpu.max. */
+struct cfs_bandwidth___tt {
+	s64 period;
+	u64 quota;
+	u64 burst;
+} __attribute__((preserve_access_index));
+
+struct task_group___tt {
+	unsigned long shares;
+	struct cfs_bandwidth___tt cfs_bandwidth;
+} __attribute__((preserve_access_index));
+
+ARRAY(sched_pass, struct timer_slot, 1, 0);
+ARRAY(sched_active, u32, TT_MAX_GROUPS, 0);
+ACCESSOR(active_at, u32, sched_active)
+
+struct {
+	u64 now;
+	u64 window;
+	u64 next;
+	u64 lag;
+	u32 nr_active;
+	u32 nr_kept;
+	u32 rules_revision;
+	bool busy;
+} pass;
+
+static __always_inline struct tt_group *listed(u32 index, u32 *slot)
+{
+	u32 *entry = active_at(index);
+
+	*slot = entry ? *entry : 0;
+	return group_at(*slot);
+}
+
+__noinline int follow(u32 slot)
+{
+	u32 *entry = active_at(pass.nr_active);
+	struct tt_group *g = group_at(slot);
+
+	if (!entry || !g)
+		return 0;
+	*entry = slot;
+	pass.nr_active++;
+	g->returning = true;
+	g->active_at = pass.now;
+	return 0;
+}
+
+static __always_inline void read_cgroup_files(struct tt_group *g)
+{
+	struct task_group___tt *tg = (void *)cpu_css_in(
+		(void *)g->address + bpf_core_field_offset(struct cgroup, subsys));
+	u64 quota = 0, period = 0, weight;
+
+	if (!g->address || !tg) {
+		g->quota_ns = 0;
+		return;
+	}
+	/* shares is 1024 << 10 for a weight of 100; cpu.idle makes it tiny. */
+	weight = (BPF_CORE_READ(tg, shares) * 100 + (1 << 19)) >> 20;
+	weight = MAX(weight, 1);
+	if (g->weight != weight)
+		g->weight = weight;
+
+	if (bpf_core_field_exists(tg->cfs_bandwidth.quota)) {
+		quota = BPF_CORE_READ(tg, cfs_bandwidth.quota);
+		period = BPF_CORE_READ(tg, cfs_bandwidth.period);
+		if (quota == ~0ULL || !period)
+			quota = 0;
+		else
+			g->burst_ns = BPF_CORE_READ(tg, cfs_bandwidth.burst);
+	}
+	if (quota == g->quota_ns && (!quota || period == g->period_ns))
+		return;
+
+	/* A new limit starts with a full period. A changed one refills nothing, and forgives debt.
+	 */
+	if (!g->quota_ns) {
+		g->budget_ns = quota;
+		g->period_end = pass.now + period;
+		g->period_used_ns = g->throttled_at = 0;
+	} else {
+		g->budget_ns = MIN(MAX(g->budget_ns, -(s64)quota), (s64)quota);
+		g->period_end = MIN(g->period_end, pass.now + period);
+	}
+	g->period_ns = period;
+	g->quota_ns = quota;
+}
+
+static __always_inline void refill(struct tt_group *g)
+{
+	u64 periods, since = g->throttled_at;
+	s64 budget, ceiling, grant;
+
+	if (!g->quota_ns || !g->period_ns || time_before(pass.now, g->period_end))
+		return;
+	periods = (pass.now - g->period_end) / g->period_ns + 1;
+	g->period_end += periods * g->period_ns;
+
+	/* A pass may span several short periods, but a long rest is worth no more than the burst.
+	 */
+	ceiling = g->quota_ns * MIN(periods, BUSY_PERIOD / g->period_ns + 1) + g->burst_ns;
+	budget = READ_ONCE(g->budget_ns);
+	grant = MIN((s64)(g->quota_ns * MIN(periods, 1 << 16)), ceiling - budget);
+	__sync_fetch_and_add(&g->budget_ns, grant);
+
+	g->last_period_used_ns = __sync_lock_test_and_set(&g->period_used_ns, 0);
+	g->nr_periods++;
+	if (since) {
+		g->nr_throttled++;
+		g->throttled_ns += time_delta(pass.now, since);
+	}
+	g->throttled_at = budget + grant <= 0 ? pass.now : 0;
+}
+
+/* Step 1: reads a group's limits, and adds its own tasks' use to it and to its ancestors. */
+__noinline int gather(u32 index)
+{
+	u32 slot, domain, waiting = 0;
+	struct tt_group *g = listed(index, &slot);
+	u64 billed = 0, used;
+	bool competes = true;
+
+	if (!g)
+		return 0;
+	if (slot >= FIRST_CGROUP) {
+		read_cgroup_files(g);
+		refill(g);
+	}
+	if (g->rules_revision != pass.rules_revision) {
+		struct tt_rule *rule = bpf_map_lookup_elem(&sched_rules, &g->id);
+		u32 family =
+			rule && rule->enclave_root ? ENCLAVE_FAMILIES + rule->enclave : g->parent;
+
+		g->rules_revision = pass.rules_revision;
+		g->returning |= g->family != family;
+		g->family = family;
+	}
+
+	bpf_for(domain, 0, nr_domains) {
+		struct tally *tally = tally_at(domain * TT_MAX_GROUPS + slot);
+
+		if (tally) {
+			billed += tally->used_ns;
+			waiting |= tally->waiting > 0;
+		}
+	}
+	used = billed - g->billed_ns;
+	g->billed_ns = billed;
+	pass.busy |= waiting || used > pass.window / 16 || g->quota_ns;
+	if (!used && !waiting && g->held <= 0)
+		return 0;
+
+	bpf_repeat(MAX_DEPTH) {
+		struct tt_group *above = group_at(slot);
+
+		if (!slot || !above)
+			break;
+		if (!__sync_val_compare_and_swap(&above->active, 0, 1))
+			follow(slot);
+		above->active_at = pass.now;
+		if (competes) {
+			above->used_ns += used;
+			above->waiting |= waiting;
+		}
+		/* An enclave's tasks do not contend with those above its root. */
+		if (above->family != above->parent)
+			competes = false;
+		slot = above->parent;
+	}
+	return 0;
+}
+
+static __always_inline u64 later(u64 a, u64 b)
+{
+	return time_before(a, b) ? b : a;
+}
+
+/* Step 2: advances a group's vtime, and finds the extremes among its siblings. */
+__noinline int advance(u32 index)
+{
+	u32 slot;
+	struct tt_group *g = listed(index, &slot), *family = g ? group_at(g->family) : NULL;
+
+	if (!g || !family)
+		return 0;
+	if (g->returning) {
+		g->returning = false;
+		g->vtime = family->clock;
+	}
+	g->vtime += g->used_ns * 100 / MAX(g->weight, 1);
+	if (g->waiting)
+		g->waited_at = pass.now;
+	g->contends = g->waiting || (time_delta(pass.now, g->waited_at) < HUNGER &&
+				     g->used_ns >= pass.window / 2);
+
+	family->most = later(later(family->most, family->clock), g->vtime);
+	if (g->waiting && (!family->least_weight || time_before(g->vtime, family->least_waiting))) {
+		family->least_waiting = g->vtime;
+		family->least_weight = MAX(g->weight, 1);
+	}
+	return 0;
+}
+
+/* Step 3: pulls along a group that is not waiting, and finds the contender furthest behind. */
+__noinline int settle(u32 index)
+{
+	u32 slot;
+	struct tt_group *g = listed(index, &slot), *family = g ? group_at(g->family) : NULL;
+	u64 credit = 0;
+
+	if (!g || !family)
+		return 0;
+	family->clock = family->least_weight ? family->least_waiting : family->most;
+	/* Enough credit to keep the others in the spare lane while it has the CPUs that it can use.
+	 */
+	if (g->contends && family->least_weight)
+		credit = 2 * pass.lag * 100 / family->least_weight;
+	g->vtime = later(g->vtime, family->clock - credit);
+	if (g->contends && (!family->floor || time_before(g->vtime, family->floor)))
+		family->floor = g->vtime ?: 1;
+	return 0;
+}
+
+/* Step 4: how much more CPU time than its share, less the lag, a group has had. */
+__noinline int measure(u32 index)
+{
+	u32 slot;
+	struct tt_group *g = listed(index, &slot), *family = g ? group_at(g->family) : NULL;
+	u64 lead = 0;
+
+	if (!g || !family)
+		return 0;
+	if (family->floor)
+		lead = time_delta(g->vtime, family->floor) * g->weight / 100;
+	if (lead > pass.lag + MAX_LEAD) {
+		lead = pass.lag + MAX_LEAD;
+		g->vtime = family->floor + lead * 100 / MAX(g->weight, 1);
+	}
+	/* Kernel threads live in the root, and are never put behind anyone. */
+	g->lead_ns = lead > pass.lag && slot != ROOT_TASKS ? lead - pass.lag : 0;
+	if (g->lead_ns)
+		g->ahead_ns += pass.window;
+	return 0;
+}
+
+__noinline int request_release(u32 slot)
+{
+	struct tt_group *g = group_at(slot);
+
+	if (g && !__sync_lock_test_and_set(&g->release_queued, 1)) {
+		bpf_map_push_elem(&sched_releases, &slot, 0);
+		WRITE_ONCE(chores.releases_due, 1);
+	}
+	return 0;
+}
+
+/* Step 5: publishes what switches read, and retires a group that has gone quiet. */
+__noinline int publish(u32 index)
+{
+	u32 slot, at, cap = 0, *kept;
+	struct tt_group *g = listed(index, &slot), *family = g ? group_at(g->family) : NULL;
+	bool competes = true;
+	u64 penalty = 0;
+
+	if (!g || !family)
+		return 0;
+	at = slot;
+	bpf_repeat(MAX_DEPTH) {
+		struct tt_group *above = group_at(at);
+
+		if (!at || !above)
+			break;
+		if (!cap && above->quota_ns)
+			cap = at;
+		if (competes)
+			penalty += above->lead_ns;
+		if (above->family != above->parent)
+			competes = false;
+		at = above->parent;
+	}
+	if (g->penalty_ns && !penalty)
+		chores.shifts++;
+	if (g->penalty_ns != penalty)
+		g->penalty_ns = penalty;
+	if (g->cap != cap)
+		g->cap = cap;
+
+	if (g->held > 0) {
+		bool throttled = g->quota_ns && g->budget_ns <= 0;
+
+		if (!throttled || time_delta(pass.now, g->released_at) >= HELD_CHECK)
+			request_release(slot);
+		if (throttled && time_before(g->period_end, pass.next))
+			pass.next = g->period_end;
+	}
+	g->used_ns = g->waiting = 0;
+	family->least_weight = family->floor = 0;
+	family->most = family->clock;
+
+	if (time_delta(pass.now, g->active_at) >= RETIRE_AFTER) {
+		g->penalty_ns = g->lead_ns = 0;
+		WRITE_ONCE(g->active, 0);
+		return 0;
+	}
+	kept = active_at(pass.nr_kept++);
+	if (kept)
+		*kept = slot;
+	return 0;
+}
+
+static __always_inline void kick_one_idle(const struct cpumask *cpus)
+{
+	s32 cpu = cpus ? scx_bpf_pick_idle_cpu(cpus, 0) : -1;
+
+	if (cpu >= 0)
+		scx_bpf_kick_cpu(cpu, SCX_KICK_IDLE);
+}
+
+/*
+ * A CPU can go idle just as a task is queued, or a real-time task can settle on the CPU that a
+ * task was counting on. So where tasks wait for a CPU that runs none of ours, another one looks.
+ */
+__noinline int prod(u32 cpu)
+{
+	u32 enclave = enclave_of_cpu(cpu);
+	struct shard *shard = shard_at(shard_index(domain_of(cpu), enclave));
+	struct cpu_state *c = cpu_at(cpu);
+
+	if (!c || !shard || c->pid || !places[BOUNDED(cpu, TT_MAX_CPUS)].online)
+		return 0;
+	/* On older kernels cpu_release() does this. */
+	if (__COMPAT_has_generic_reenq() && scx_bpf_dsq_nr_queued(SCX_DSQ_LOCAL_ON | cpu) > 0)
+		scx_bpf_dsq_reenq___compat(SCX_DSQ_LOCAL_ON | cpu, 0);
+	if (shard->total <= 0 && c->own_waiting <= 0)
+		return 0;
+	pass.busy = true;
+	scx_bpf_kick_cpu(cpu, SCX_KICK_IDLE);
+	bpf_rcu_read_lock();
+	kick_one_idle(enclave_mask(enclave));
+	bpf_rcu_read_unlock();
+	return 0;
+}
+
+/* Any CPU can release held tasks. A busy one gets to it at its next tick. */
+__noinline int summon_for_chores(void)
+{
+	const struct cpumask *online = scx_bpf_get_online_cpumask();
+
+	kick_one_idle(online);
+	scx_bpf_put_cpumask(online);
+	return 0;
+}
+
+static int run_pass(void *map, u32 *key, struct timer_slot *alarm)
+{
+	struct tt_settings *settings = settings_at(0);
+	u64 now = scx_bpf_now(), took;
+	u32 i, slot;
+
+	if (!settings)
+		return 0;
+	pass.window = time_delta(now, pass.now);
+	pass.now = now;
+	pass.next = now + BUSY_PERIOD;
+	pass.lag = settings->lag_ns;
+	pass.rules_revision = settings->rules_revision;
+	pass.busy = false;
+	pass.nr_kept = 0;
+
+	bpf_repeat(TT_MAX_GROUPS) {
+		if (bpf_map_pop_elem(&sched_arrivals, &slot))
+			break;
+		follow(slot);
+	}
+	bpf_for(i, 0, TT_MAX_GROUPS) {
+		if (i >= pass.nr_active)
+			break;
+		gather(i);
+	}
+	bpf_for(i, 0, pass.nr_active)
+		advance(i);
+	bpf_for(i, 0, pass.nr_active)
+		settle(i);
+	bpf_for(i, 0, pass.nr_active)
+		measure(i);
+	bpf_for(i, 0, pass.nr_active)
+		publish(i);
+	pass.nr_active = pass.nr_kept;
+
+	bpf_for(i, 0, TT_MAX_ENCLAVES)
+		check_lease(i, now);
+	bpf_for(i, 0, nr_cpus)
+		prod(i);
+	if (chores.releases_due)
+		summon_for_chores();
+
+	/* However many groups are active, the pass takes about a twentieth of one CPU at most. */
+	took = time_delta(scx_bpf_now(), now);
+	now = pass.busy ? MAX(time_delta(pass.next, now), MSEC) : QUIET_PERIOD;
+	bpf_timer_start(&alarm->timer, MAX(now, MIN(20 * took, 2 * QUIET_PERIOD)), 0);
+	return 0;
+}

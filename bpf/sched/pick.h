@@ -1,0 +1,180 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * What a CPU runs next: its own queue, its shard's lanes in order, then other domains' shards.
+ * The deepest calls from here and from sweep.h use all of BPF's eight stack frames.
+ */
+#pragma once
+
+#define BALANCE_PERIOD (8 * MSEC)
+#define NO_LANE (OWN_LANE + 1)
+#define SCAN_LIMIT 64
+
+/* The task that is on the CPU and could go on. With none, lane is NO_LANE. */
+struct search {
+	u64 now;
+	u64 key; /* with the plan's base */
+	u32 lane;
+	u32 cpu;
+	u32 enclave;
+	u32 plan;
+	u32 seen;
+	bool mid_slice;
+	bool shielded; /* it was rescued, and has its slice whatever else waits */
+	bool owed;     /* set by the search: the CPU is waiting for the engine */
+	bool pending;  /* likewise: for a transaction that it cannot carry out yet */
+};
+
+/* Takes the first task that may run here and, with contest, that comes before the present one. */
+__noinline bool take_first(struct search *s __arg_nonnull, u32 queue, bool contest)
+{
+	struct tt_plan *plan = plan_at(s->plan);
+	struct task_struct *p;
+
+	if (!plan)
+		return false;
+	if (!contest && !plan->exclusive)
+		return scx_bpf_dsq_move_to_local(queue, 0);
+
+	s->seen = 0;
+	bpf_for_each(scx_dsq, p, queue, 0) {
+		struct task_state *t = task_of(p);
+
+		if (!t || (contest && time_before(s->key, p->scx.dsq_vtime)) ||
+		    ++s->seen > SCAN_LIMIT)
+			break;
+		if (!may_run_on(p, s->cpu))
+			continue;
+		/* Rescued tasks have waited long enough to clear the core. */
+		if (plan->exclusive && !t->own &&
+		    !claim_core(s->cpu, tenant_of(t, plan), t->rescued)) {
+			if (!t->rescued)
+				continue;
+			s->pending = true;
+			break;
+		}
+		if (scx_bpf_dsq_move(BPF_FOR_EACH_ITER, p, SCX_DSQ_LOCAL, 0))
+			return true;
+	}
+	return false;
+}
+
+/* Returns whether the search is over, with a task taken or because the CPU must wait. */
+__noinline bool take_from_engine(struct search *s __arg_nonnull, u32 lane)
+{
+	struct tt_mailbox *mailbox = mailbox_of(s->cpu);
+	u32 staged = NOTHING_STAGED;
+
+	if (!mailbox)
+		return false;
+	if (is_staged(&mailbox->now))
+		staged = take_staged(s->cpu, s->enclave, s->plan, true);
+	if (staged == NOTHING_STAGED && lane == s->lane && s->mid_slice)
+		return false;
+	if (staged == NOTHING_STAGED && is_staged(&mailbox->next))
+		staged = take_staged(s->cpu, s->enclave, s->plan, false);
+	if (staged == NOTHING_STAGED)
+		s->owed = await_engine(s->cpu, s->enclave, lane, s->now);
+	s->pending = staged == PENDING;
+	return staged != NOTHING_STAGED || s->owed;
+}
+
+/* Goes through a shard's lanes, down to that of the present task. */
+__noinline bool take_from_shard(struct search *s __arg_nonnull, u32 index, bool home)
+{
+	struct tt_plan *plan = plan_at(s->plan);
+	struct shard *shard = shard_at(index);
+	struct tt_enclave *e = enclave_at(s->enclave);
+
+	if (!plan || !shard || !e || (shard->total <= 0 && plan->engine_class == TT_NO_CLASS))
+		return false;
+	for (u32 lane = 0; lane < NR_LANES && lane <= s->lane; lane++) {
+		bool contest = lane == s->lane;
+
+		if (lane == plan->engine_class && !e->briefing) {
+			if (home && take_from_engine(s, lane))
+				return true;
+			continue;
+		}
+		if (waiting_in(shard, lane) <= 0 || (contest && s->mid_slice))
+			continue;
+		/* Lanes past the plan's classes hold what an earlier plan left there. */
+		if (lane < plan->nr_classes && !class_has_cpu(class_of(plan, lane), s->cpu))
+			continue;
+		if (take_first(s, lane_queue(index, lane), contest && home))
+			return true;
+	}
+	return false;
+}
+
+static __always_inline u32 neighbour(u32 domain, u32 rank)
+{
+	return neighbours[BOUNDED(domain, TT_MAX_DOMAINS)][BOUNDED(rank, TT_MAX_DOMAINS)];
+}
+
+/* For a CPU that would idle: takes from the nearest domain that has work. */
+static __always_inline bool steal(struct search *s)
+{
+	u32 rank;
+
+	bpf_for(rank, 0, nr_domains - 1) {
+		u32 other = neighbour(domain_of(s->cpu), rank);
+
+		if (take_from_shard(s, shard_index(other, s->enclave), false)) {
+			COUNT(steals);
+			return true;
+		}
+	}
+	return false;
+}
+
+/* For a busy CPU, now and then: looks at one other domain, and returns its shard if more crowded.
+ */
+__noinline s32 crowded_shard(struct search *s __arg_nonnull)
+{
+	u32 home = domain_of(s->cpu), other, our_cpus, their_cpus;
+	struct shard *ours = shard_at(shard_index(home, s->enclave)), *theirs;
+	struct cpu_state *c = cpu_at(s->cpu);
+
+	if (!c || !ours || s->mid_slice || time_before(s->now, c->balance_at))
+		return -1;
+	c->balance_at = s->now + BALANCE_PERIOD;
+	other = neighbour(home, c->balance_turn++ % (nr_domains - 1));
+	theirs = shard_at(shard_index(other, s->enclave));
+	our_cpus = domain_cpus[BOUNDED(home, TT_MAX_DOMAINS)];
+	their_cpus = domain_cpus[BOUNDED(other, TT_MAX_DOMAINS)];
+	/* Without the margin, one task would go back and forth for ever. */
+	if (!theirs || theirs->total * (s64)our_cpus <= (ours->total + 1) * (s64)their_cpus)
+		return -1;
+	return shard_index(other, s->enclave);
+}
+
+/* Returns true if the present task, if any, has lost the CPU. */
+__noinline bool pick(struct search *s __arg_nonnull)
+{
+	struct cpu_state *c = cpu_at(s->cpu);
+	bool own_first;
+	s32 crowded;
+
+	if (!c)
+		return false;
+	own_first = c->own_debt < (s64)OWN_CREDIT;
+	if (unlikely(c->own_waiting > 0) && own_first &&
+	    (take_first(s, CPU_QUEUES + s->cpu, false) || s->pending))
+		return true;
+	crowded = nr_domains > 1 ? crowded_shard(s) : -1;
+	if (crowded >= 0 && take_from_shard(s, crowded, false)) {
+		COUNT(steals);
+		return true;
+	}
+	if (take_from_shard(s, shard_index(domain_of(s->cpu), s->enclave), true) && !s->owed)
+		return true;
+	if (s->lane < OWN_LANE && !s->owed)
+		return false;
+	if (unlikely(c->own_waiting > 0) && take_first(s, CPU_QUEUES + s->cpu, false)) {
+		s->owed = false;
+		return true;
+	}
+	if (s->lane == OWN_LANE)
+		return false;
+	return s->owed || (nr_domains > 1 && steal(s));
+}

@@ -1,0 +1,168 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* The time that a task spends on a CPU: how much it gets, and who is billed for it. */
+#pragma once
+
+/* Enough to make progress, and too little to matter to the policy or a quota. */
+#define RESCUE_SLICE (250 * USEC)
+#define BOUNCE_SLICE (20 * USEC)
+/* How long a CPU's own queue may be ahead of its enclave's lanes. */
+#define OWN_CREDIT (2 * MSEC)
+
+static __always_inline void set_standing(struct cpu_state *c, struct task_state *t,
+					 struct tt_class *class)
+{
+	if (class->order == TT_ORDER_VIRTUAL_TIME)
+		c->standing = t->vtime;
+	else
+		c->standing = class->order == TT_ORDER_LEAST_SERVICE ? t->attained : t->key;
+}
+
+__noinline int charge(struct task_state *t __arg_nonnull, u32 cpu, u64 now)
+{
+	struct tally *tally = tally_at(domain_of(cpu) * TT_MAX_GROUPS + t->group);
+	struct tt_group *g = group_at(t->group);
+	struct tt_stats *stats = stats_of(cpu);
+	struct cpu_state *c = cpu_at(cpu);
+	u64 ran;
+
+	if (!c || !g || !tally || !stats)
+		return 0;
+	ran = time_delta(now, c->charged_at);
+	c->charged_at = now;
+	t->attained += ran;
+	t->vtime += ran * 100 / (c->weight ?: 1);
+	if (c->lane == OWN_LANE)
+		c->own_debt = MIN(c->own_debt + ran, 8 * OWN_CREDIT);
+	else
+		c->own_debt = time_delta(c->own_debt, ran);
+	if (t->own)
+		return 0;
+	stats->classes[BOUNDED(t->class, TT_MAX_CLASSES)].run_ns += ran;
+	__sync_fetch_and_add(&tally->used_ns, ran);
+	if (unlikely(g->cap))
+		spend(g->cap, ran, now);
+	return 0;
+}
+
+/* The service that the first task of a queue has attained, or the most that matters. */
+__noinline u32 least_attained(u32 queue)
+{
+	struct task_struct *head = __COMPAT_scx_bpf_dsq_peek(queue);
+	struct task_state *t = head ? task_of(head) : NULL;
+
+	return t ? MIN(t->attained, PRECISE_BELOW) : PRECISE_BELOW;
+}
+
+/* Starts a slice for the task that is on the CPU, or about to be. */
+__noinline int begin_slice(struct task_struct *p __arg_trusted, struct task_state *t __arg_nonnull,
+			   u32 cpu, u64 now)
+{
+	u32 shard_id = shard_index(domain_of(cpu), t->enclave);
+	struct tt_plan *plan = plan_at(plan_index(t->enclave));
+	struct shard *shard = shard_at(shard_id);
+	struct tt_group *g = group_at(t->group);
+	struct cpu_state *c = cpu_at(cpu);
+	struct tt_class *class;
+	bool timed;
+	u64 slice;
+	s32 left;
+
+	if (!plan || !shard || !g || !c)
+		return 0;
+	class = class_of(plan, t->class);
+	slice = t->slice ?: class->slice_ns;
+	t->slice = 0;
+	timed = waiting_in(shard, t->lane) > 0 || t->committed;
+
+	if (t->rescued) {
+		slice = RESCUE_SLICE;
+		timed = true;
+	} else if (t->lane == OWN_LANE) {
+		slice = OWN_CREDIT;
+	} else if (class->order == TT_ORDER_VIRTUAL_TIME) {
+		u64 *clock = &shard->clock[BOUNDED(t->class, TT_MAX_CLASSES)];
+
+		rebase(t, shard_id, t->class, class->slice_ns);
+		if (t->lane != SPARE_LANE || shard->total == shard->waiting[SPARE_LANE])
+			*clock = time_before(*clock, t->vtime) ? t->vtime : *clock;
+	} else if (class->order == TT_ORDER_LEAST_SERVICE) {
+		/*
+		 * There is no point in stopping before the task has had as much as the next one.
+		 * So long tasks take long turns, and a wake-up cuts the turn short.
+		 */
+		u64 next = timed ? least_attained(lane_queue(shard_id, t->lane)) : PRECISE_BELOW;
+
+		slice = MAX(class->slice_ns, next);
+	}
+
+	left = allowance_of(p, t, g);
+	if (unlikely(left < (s64)PRECISE_BELOW) && !t->rescued) {
+		slice = MIN(slice, MAX(left, (s64)BOUNCE_SLICE));
+		timed = true;
+	}
+
+	c->pid = p->pid;
+	c->weight = p->scx.weight;
+	c->enclave = t->enclave;
+	c->class = t->class;
+	c->lane = t->lane;
+	c->shielded = t->rescued || t->own;
+	c->charged_at = now;
+	c->slice_end = now + slice;
+	c->alarm = 0;
+	c->claimed = false;
+	set_standing(c, t, class);
+	if (timed && slice < PRECISE_BELOW)
+		set_alarm(cpu, c->slice_end, now);
+	return 0;
+}
+
+static __always_inline u32 wait_bucket(u64 ns)
+{
+	u64 scaled = ns >> (TT_WAIT_SHIFT - 2);
+	u32 octave = 0;
+
+	if (scaled < 4)
+		return 0;
+	for (u32 step = 16; step; step /= 2) {
+		/* Branch-free, to spare the verifier 32 paths: shift is step if scaled >= 4 <<
+		 * step. */
+		u32 shift = (((4ULL << step) - 1 - scaled) >> 63) * step;
+
+		barrier_var(shift);
+		scaled >>= shift;
+		octave += shift;
+	}
+	return octave * 4 + (scaled & 3);
+}
+
+/* Counts the dispatch of an ordinary task. */
+__noinline int count_dispatch(struct task_state *t __arg_nonnull, u32 cpu, u64 now)
+{
+	u64 waited = time_delta(now, t->queued_at);
+	struct tt_stats *stats = stats_of(cpu);
+	struct tt_class_stats *class;
+	u32 bucket = wait_bucket(waited), plan_id = plan_index(t->enclave);
+	struct tt_plan *plan = plan_at(plan_id);
+
+	if (!stats || !plan)
+		return 0;
+	if (t->rescued)
+		stats->rescues++;
+	else if (t->committed)
+		; /* counted with its transaction */
+	else if (is_fallback(plan_id) || t->lane == plan->engine_class)
+		stats->fallback_dispatches++;
+	else
+		stats->plan_dispatches++;
+
+	class = &stats->classes[BOUNDED(t->class, TT_MAX_CLASSES)];
+	class->dispatches++;
+	class->wait_ns += waited;
+	barrier_var(bucket);
+	if (bucket < TT_WAIT_BUCKETS)
+		class->waits[bucket]++;
+	else
+		class->waits[TT_WAIT_BUCKETS - 1]++;
+	return 0;
+}

@@ -1,0 +1,223 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * Moves tasks that wait in the wrong queue: those whose quota is back, those whose cgroup is no
+ * longer ahead, and those that have waited too long under any policy.
+ *
+ * These run in dispatch() without the task's runqueue lock, so the task may be leaving at the same
+ * moment. A move counts only if the ticket has not changed meanwhile.
+ */
+#pragma once
+
+#define SWEEP_LIMIT 512
+#define RESCUE_LIMIT 64
+#define RELEASE_LIMIT 256
+/* The kernel ejects a scheduler that keeps a task waiting for 30 s, whatever its quota. */
+#define HELD_LIMIT (5 * SECOND)
+
+enum verdict {
+	LEAVE,
+	REROUTE,
+	RESCUE,
+};
+
+static __always_inline void kick_for(struct task_struct *p, u32 cpu)
+{
+	s32 idle = p->nr_cpus_allowed > 1 ? scx_bpf_pick_idle_cpu(p->cpus_ptr, 0) : -1;
+
+	if (idle >= 0)
+		scx_bpf_kick_cpu(idle, SCX_KICK_IDLE);
+	scx_bpf_kick_cpu(cpu, SCX_KICK_IDLE);
+}
+
+/* Moves a task out of a queue if it belongs elsewhere, or with rescue, to a CPU's own queue. */
+__noinline bool move_task(u32 pid, u32 from, u32 cpu, bool rescue, u64 now)
+{
+	struct task_struct *p = bpf_task_from_pid(pid);
+	struct bpf_iter_scx_dsq it;
+	struct task_route r = {};
+	struct tt_plan *plan;
+	bool moved = false;
+	struct task_state *t;
+	u64 ticket;
+	u32 group;
+
+	if (!p)
+		return false;
+	t = task_of(p);
+	if (bpf_iter_scx_dsq_new(&it, from, 0) || !t)
+		goto out;
+	ticket = READ_ONCE(t->ticket);
+	group = t->group;
+	if ((u32)ticket != from)
+		goto out;
+
+	r.cpu = scx_bpf_task_cpu(p);
+	if (rescue) {
+		if (may_run_on(p, cpu) && enclave_of_cpu(cpu) == t->enclave)
+			r.cpu = cpu;
+		r.queue = CPU_QUEUES + r.cpu;
+		r.plan = plan_index(t->enclave);
+		r.lane = OWN_LANE;
+		r.class = t->class;
+		r.key = now;
+	} else {
+		find_route(p, t, &r, now);
+	}
+	plan = plan_at(r.plan);
+	if (!plan || r.queue == from)
+		goto out;
+
+	count_waiting(r.queue, group, 1);
+	t->class = r.class;
+	t->lane = r.lane;
+	t->rescued = rescue;
+	scx_bpf_dsq_move_set_vtime(&it, r.key + (r.queue < CPU_QUEUES ? plan->key_base : 0));
+	moved = scx_bpf_dsq_move_vtime(&it, p, r.queue, 0);
+	if (!moved || __sync_val_compare_and_swap(&t->ticket, ticket,
+						  next_ticket(ticket, r.queue)) != ticket) {
+		count_waiting(r.queue, group, -1);
+		goto out;
+	}
+	count_waiting(from, group, -1);
+	retract(p, t, ticket);
+	/* Time out of quota is not queueing delay. */
+	if (from >= HELD_QUEUES && r.queue < HELD_QUEUES)
+		t->queued_at = now;
+	if (r.lane == plan->engine_class) {
+		announce(p, t, plan);
+		wake_engine(t->enclave);
+	} else if (r.queue < HELD_QUEUES) {
+		kick_for(p, r.cpu);
+	}
+out:
+	bpf_iter_scx_dsq_destroy(&it);
+	bpf_task_release(p);
+	return moved;
+}
+
+struct sweep {
+	u64 now;
+	u64 patience; /* a task that has waited longer is rescued */
+	u32 cpu;
+	u32 quota; /* how many more tasks may be sent back to their lanes */
+	u32 seen;
+	u32 rescued;
+	bool backwards;
+	bool promote; /* the tasks of a group that is no longer ahead go back too */
+};
+
+/* Takes a pid, and keeps its tallies in memory, so that the verifier sees one loop body. */
+__noinline bool sweep_task(struct sweep *s __arg_nonnull, u32 queue, u32 pid, u32 verdict)
+{
+	if (verdict == REROUTE) {
+		if (move_task(pid, queue, s->cpu, false, s->now) && s->quota)
+			s->quota--;
+	} else if (verdict == RESCUE) {
+		s->rescued += move_task(pid, queue, s->cpu, true, s->now);
+	}
+	return ++s->seen < SWEEP_LIMIT && s->rescued < RESCUE_LIMIT;
+}
+
+__noinline int sweep_queue(struct sweep *s __arg_nonnull, u32 queue)
+{
+	struct task_struct *p;
+
+	s->seen = s->rescued = 0;
+	bpf_for_each(scx_dsq, p, queue, s->backwards ? SCX_DSQ_ITER_REV : 0) {
+		struct task_state *t = task_of(p);
+		struct tt_group *g = t ? group_at(t->group) : NULL;
+		u32 verdict = LEAVE;
+
+		if (!t || !g)
+			continue;
+		if (queue >= HELD_QUEUES ? s->quota || is_leaving(p) : s->promote && !g->penalty_ns)
+			verdict = REROUTE;
+		else if (time_delta(s->now, t->queued_at) > s->patience)
+			verdict = RESCUE;
+		if (!sweep_task(s, queue, p->pid, verdict))
+			break;
+	}
+	return 0;
+}
+
+/* Lets held tasks go, about as many as the new budget can run. */
+__noinline int release_held(u32 cpu, u64 now)
+{
+	if (!__sync_lock_test_and_set(&chores.releases_due, 0))
+		return 0;
+	bpf_repeat(16) {
+		struct sweep s = {.now = now, .patience = HELD_LIMIT, .cpu = cpu};
+		struct tt_group *g;
+		u32 slot;
+
+		if (bpf_map_pop_elem(&sched_releases, &slot))
+			return 0;
+		g = group_at(slot);
+		if (!g)
+			return 0;
+		g->release_queued = 0;
+		g->released_at = now;
+		s.quota = RELEASE_LIMIT;
+		if (g->quota_ns)
+			s.quota = g->budget_ns > 0
+					  ? MIN((u64)g->budget_ns / (100 * USEC) + 1, RELEASE_LIMIT)
+					  : 0;
+		sweep_queue(&s, HELD_QUEUES + slot);
+	}
+	WRITE_ONCE(chores.releases_due, 1);
+	return 0;
+}
+
+__noinline int sweep_shard(struct sweep *s __arg_nonnull, u32 index, bool all_lanes)
+{
+	struct shard *shard = shard_at(index);
+	u32 lane;
+
+	if (!shard || shard->total <= 0)
+		return 0;
+	bpf_for(lane, all_lanes ? 0 : SPARE_LANE, NR_LANES) {
+		s->promote = lane == SPARE_LANE;
+		if (waiting_in(shard, lane) > 0)
+			sweep_queue(s, lane_queue(index, lane));
+	}
+	s->promote = false;
+	return 0;
+}
+
+/*
+ * One CPU of a domain sweeps it, four times in the longest allowed wait. Long queues are swept
+ * from each end in turn: the oldest tasks are at the head and the least favoured at the tail.
+ */
+__noinline int sweep_domain(u32 cpu, u32 index, u64 now)
+{
+	struct tt_settings *settings = settings_at(0);
+	struct domain_state *domain = domain_at(index);
+	struct sweep s = {.now = now, .cpu = cpu};
+	u32 enclave, other;
+	bool due;
+	u64 at;
+
+	if (!settings || !domain)
+		return 0;
+	at = READ_ONCE(domain->sweep_at);
+	due = !time_before(now, at);
+	domain->shifts_seen = chores.shifts;
+	if (due && __sync_val_compare_and_swap(&domain->sweep_at, at,
+					       now + settings->max_wait_ns / 4) != at)
+		return 0;
+	s.patience = settings->max_wait_ns;
+	s.backwards = due && (domain->sweeps++ & 1);
+
+	bpf_for(enclave, 0, TT_MAX_ENCLAVES)
+		sweep_shard(&s, shard_index(index, enclave), due);
+	if (!due)
+		return 0;
+	/* A real-time task may have settled on a CPU since a task was sent to it. */
+	bpf_for(other, 0, nr_cpus) {
+		struct cpu_state *c = cpu_at(other);
+
+		if (domain_of(other) == index && c && c->own_waiting > 0 && !c->pid && other != cpu)
+			sweep_queue(&s, CPU_QUEUES + other);
+	}
+	return 0;
+}

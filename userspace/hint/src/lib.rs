@@ -1,0 +1,148 @@
+//! Lets a thread tell Trimtab's `slo` policy the latency class of the request that it is serving.
+//!
+//! A hint is one store to shared memory. Connecting needs no privilege, and without the daemon it
+//! fails and the application carries on.
+//!
+//! ```no_run
+//! use trimtab_hint::{Class, Hints};
+//!
+//! let hints = Hints::connect()?; // once in a process
+//! let thread = hints.thread()?; // once in a thread
+//! thread.set(Class::Batch); // before a long request
+//! thread.clear(); // after it
+//! # std::io::Result::Ok(())
+//! ```
+
+use std::io::{self, IoSliceMut};
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+use std::os::unix::net::UnixStream;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
+
+/// Where the daemon listens.
+pub const SOCKET: &str = "/run/trimtab/hints.sock";
+
+// Version 1 of the page, as in Trimtab's abi.h and in include/trimtab_hint.h.
+const VERSION: u8 = 1;
+const SLOTS: usize = 512;
+const PROBES: usize = 32;
+
+#[repr(C)]
+struct Slot {
+    tid: AtomicU32,
+    class: AtomicU32,
+}
+
+type Page = [Slot; SLOTS];
+
+/// The classes of the `slo` policy. Under another policy with hints, its first three classes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Class {
+    /// Runs first. The thread's cgroup must be allowed to claim it.
+    Latency = 1,
+    /// The default.
+    Normal = 2,
+    /// Runs when nothing else does.
+    Batch = 3,
+}
+
+/// A process's page of hints. A second connection replaces the first, and a forked child needs its own.
+pub struct Hints {
+    page: NonNull<Page>,
+    socket: UnixStream,
+}
+
+// SAFETY: the page belongs to no thread and holds only atomics.
+unsafe impl Send for Hints {}
+// SAFETY: as above.
+unsafe impl Sync for Hints {}
+
+impl Hints {
+    /// Asks the daemon for this process's page.
+    pub fn connect() -> io::Result<Self> {
+        let socket = UnixStream::connect(SOCKET)?;
+        socket.set_read_timeout(Some(Duration::from_secs(5)))?;
+        let (mut version, mut space) =
+            ([0], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+        let mut rights = RecvAncillaryBuffer::new(&mut space);
+        recvmsg(
+            &socket,
+            &mut [IoSliceMut::new(&mut version)],
+            &mut rights,
+            RecvFlags::CMSG_CLOEXEC,
+        )?;
+        let fd = rights.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
+            _ => None,
+        });
+        let fd = fd
+            .filter(|_| version == [VERSION])
+            .ok_or_else(|| io::Error::other("Trimtab gave no hint page"))?;
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing of ours.
+        let page = unsafe {
+            mmap(std::ptr::null_mut(), size_of::<Page>(), access, MapFlags::SHARED, fd, 0)
+        }?;
+        Ok(Self { page: NonNull::new(page.cast()).expect("mmap never returns null"), socket })
+    }
+
+    /// False once the daemon has exited. Hints are then harmless and unheard until a new connection.
+    pub fn is_connected(&self) -> bool {
+        rustix::net::recv(&self.socket, &mut [0; 1], RecvFlags::DONTWAIT)
+            .is_err_and(|error| error == rustix::io::Errno::AGAIN)
+    }
+
+    /// Takes a slot for the calling thread. A page has room for about 500.
+    pub fn thread(&self) -> io::Result<ThreadHint<'_>> {
+        // SAFETY: the mapping lives as long as `self`, and any bits are valid atomics.
+        let page = unsafe { self.page.as_ref() };
+        let tid = rustix::thread::gettid().as_raw_pid() as u32;
+        let slots = || (0..PROBES).map(|probe| &page[(tid as usize + probe) % SLOTS]);
+        let slot = slots().find(|slot| slot.tid.load(Ordering::Acquire) == tid);
+        let slot = slot.or_else(|| {
+            slots().find(|slot| {
+                slot.tid.compare_exchange(0, tid, Ordering::AcqRel, Ordering::Acquire).is_ok()
+            })
+        });
+        slot.map(|slot| ThreadHint { slot, same_thread: PhantomData })
+            .ok_or_else(|| io::Error::other("the hint page is full"))
+    }
+}
+
+impl Drop for Hints {
+    fn drop(&mut self) {
+        // SAFETY: this is the mapping that `connect` made, and every borrow of it has ended.
+        let _ = unsafe { munmap(self.page.as_ptr().cast(), size_of::<Page>()) };
+    }
+}
+
+/// One thread's hint. Dropping it gives the slot back.
+pub struct ThreadHint<'a> {
+    slot: &'a Slot,
+    same_thread: PhantomData<*const ()>,
+}
+
+impl ThreadHint<'_> {
+    /// Claims a class from now on.
+    pub fn set(&self, class: Class) {
+        self.slot.class.store(class as u32, Ordering::Relaxed);
+    }
+
+    /// Goes back to the class of the thread's cgroup.
+    pub fn clear(&self) {
+        self.slot.class.store(0, Ordering::Relaxed);
+    }
+}
+
+impl Drop for ThreadHint<'_> {
+    fn drop(&mut self) {
+        self.clear();
+        self.slot.tid.store(0, Ordering::Release);
+    }
+}
