@@ -1,0 +1,166 @@
+//! The command line. The man pages and the completions are made from it.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use serde::{Deserialize, Serialize};
+use trimtab_policy::Span;
+
+use crate::choice::Setting;
+
+/// Change how a stock Linux kernel schedules tasks, live, with policies written in Rust
+#[derive(Parser)]
+#[command(name = "trimtab", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Print JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+/// A resource that policies share out.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Subsystem {
+    /// CPU scheduling
+    Sched,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run the daemon in the foreground. SIGHUP reloads; SIGINT and SIGTERM restore and exit
+    Run(Run),
+    /// Show what the daemon and the kernel are doing; fails unless all is running
+    Status,
+    /// Replace a policy live, until the next reload
+    Swap {
+        subsystem: Subsystem,
+        /// A name from `trimtab policies`, or the path of a policy's program
+        policy: String,
+        /// The policy's parameters
+        #[arg(value_name = "KEY=VALUE")]
+        params: Vec<Setting>,
+        /// Replace this enclave's policy, and not the top level's
+        #[arg(long, value_name = "NAME")]
+        enclave: Option<String>,
+    },
+    /// Have the daemon read its config again, and say whether it took it
+    Reload,
+    /// Validate a config and print it normalised; needs no root
+    Check {
+        file: PathBuf,
+        /// Also list what each cgroup pattern matches on this host
+        #[arg(long)]
+        live: bool,
+    },
+    /// Say what this host supports, and how to get what it lacks
+    Doctor,
+    /// List the policies, with their purposes and parameters
+    Policies,
+    /// Watch latency by class and CPU use by cgroup; q quits
+    Top {
+        /// The time between readings
+        #[arg(long, default_value = "1s")]
+        interval: Span,
+        /// Print one reading as plain text, and exit
+        #[arg(long)]
+        once: bool,
+    },
+    /// Show the latest decisions about a cgroup, each with its reason
+    Why {
+        /// Its path from the cgroup root
+        cgroup: String,
+    },
+    /// Capture a policy's events and decisions to a file, until interrupted
+    Record(Record),
+    /// Run a policy over a recording; needs no root
+    Replay(Replay),
+    /// Time a command under the kernel's scheduler and under policies
+    Compare(Compare),
+    /// Borrow one of scx_loader's scheduler names, or give it back
+    #[command(subcommand)]
+    Loader(Loader),
+    /// Remove what a daemon that was killed has left behind
+    Restore,
+    /// Write the man pages and shell completions into a folder
+    #[command(hide = true)]
+    Generate { folder: PathBuf },
+}
+
+#[derive(Args, Clone, Default)]
+pub struct Run {
+    /// The config [default: /etc/trimtab/trimtab.toml if there is one, or else the fair policy]
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Schedule with this policy, whatever the config says
+    #[arg(long, value_name = "POLICY")]
+    pub sched: Option<String>,
+    /// A parameter of the top-level scheduling policy; repeatable
+    #[arg(long, value_name = "KEY=VALUE")]
+    pub set: Vec<Setting>,
+    /// Start the policies and report their plans, but attach no scheduler
+    #[arg(long)]
+    pub observe: bool,
+    /// Log more
+    #[arg(long, short)]
+    pub verbose: bool,
+}
+
+#[derive(Args)]
+pub struct Record {
+    /// The file to make; it must not exist
+    pub file: PathBuf,
+    /// Stop after this long
+    #[arg(long)]
+    pub duration: Option<Span>,
+    #[arg(long, default_value = "sched")]
+    pub subsystem: Subsystem,
+    /// Record this enclave, and not the top level
+    #[arg(long, value_name = "NAME")]
+    pub enclave: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Replay {
+    pub file: PathBuf,
+    /// A name or a program's path [default: the recorded policy, with its parameters]
+    pub policy: Option<String>,
+    /// The policy's parameters
+    #[arg(value_name = "KEY=VALUE")]
+    pub params: Vec<Setting>,
+    /// Also print each event and decision, as a line of JSON for each step
+    #[arg(long)]
+    pub trace: bool,
+}
+
+#[derive(Args)]
+pub struct Compare {
+    /// A policy, with any parameters in the same word: "shinjuku slice=50us"; repeatable
+    #[arg(long, default_values = ["fair", "shinjuku"])]
+    pub policy: Vec<String>,
+    /// How many times to run the command under each
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(2..=1000))]
+    pub runs: u32,
+    /// Also compare the number that follows this text in the command's output, such as "p99:"
+    #[arg(long, value_name = "TEXT")]
+    pub metric: Vec<String>,
+    /// The workload. Under sudo it runs as the user who called sudo
+    #[arg(last = true, required = true)]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Subcommand)]
+pub enum Loader {
+    /// Make scx_loader start scx_trimtab under another scheduler's name. Restarts the loader
+    Lend {
+        /// The name to borrow, such as scx_flash
+        name: String,
+    },
+    /// Give the name back. Restarts the loader
+    Return,
+    /// Merge the loader's config with Trimtab's modes; the loader's unit runs this at each start
+    #[command(hide = true)]
+    Refresh,
+}

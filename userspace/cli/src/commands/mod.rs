@@ -1,0 +1,198 @@
+//! The subcommands of `trimtab`. The short ones are here.
+
+mod compare;
+mod loader;
+mod record;
+mod top;
+
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+use clap::CommandFactory;
+use serde_json::json;
+use trimtab_host::cgroups::Cgroup;
+use trimtab_host::probe;
+use trimtab_policy::sched::Sched;
+use trimtab_policy::{Span, Subsystem};
+
+use crate::Catalogue;
+use crate::args::{Cli, Command};
+use crate::choice::Choice;
+use crate::config::Config;
+use crate::control::{self, Request};
+use crate::daemon::{self, Daemon, Mode, Note};
+use crate::status::Status;
+use crate::text::{self, Table, plain, report};
+
+pub fn run(Cli { command, json }: Cli, catalogue: Catalogue) -> Result<()> {
+    match command {
+        Command::Run(run) => {
+            crate::start_logging(run.verbose);
+            let mode = if run.observe { Mode::Observe } else { Mode::Enforce };
+            Daemon::start(run, mode, catalogue)?.serve()
+        }
+        Command::Status => status(json),
+        Command::Swap { subsystem, policy, params, enclave } => {
+            let choice = Choice::new(&policy, &params)?;
+            ensure!(
+                choice.is_program()
+                    || !Path::new(&policy).is_file()
+                    || choice.entry(catalogue).is_ok(),
+                "for the program {policy}, write ./{policy}"
+            );
+            let old: Choice =
+                control::ask(&Request::Swap { subsystem, enclave, choice: choice.clone() })?;
+            report(json, &json!({ "from": old, "to": choice }), || {
+                plain(&format!("{} replaces {}", choice.policy, old.policy))
+            })
+        }
+        Command::Reload => control::ask::<()>(&Request::Reload)
+            .and_then(|()| report(json, &json!({ "reloaded": true }), || "reloaded".to_owned())),
+        Command::Check { file, live } => check(&file, live, json, catalogue),
+        Command::Doctor => doctor(json),
+        Command::Policies => policies(json, catalogue),
+        Command::Top { interval, once } => top::run(interval, once, json),
+        Command::Why { cgroup } => why(cgroup, json),
+        Command::Record(args) => record::record(&args, json),
+        Command::Replay(args) => record::replay(&args, json, catalogue),
+        Command::Compare(args) => compare::run(&args, json, catalogue),
+        Command::Loader(command) => loader::run(&command, json),
+        Command::Restore => daemon::remove_leftovers().and_then(|()| {
+            report(json, &json!({ "restored": true }), || "nothing of Trimtab's is left".to_owned())
+        }),
+        Command::Generate { folder } => generate(&folder),
+    }
+}
+
+fn status(json: bool) -> Result<()> {
+    let status: Status = control::ask(&Request::Status)?;
+    report(json, &status, || {
+        let summaries: Vec<String> =
+            status.reports().iter().map(|report| report.summary()).collect();
+        if summaries.is_empty() {
+            "the daemon runs, with every subsystem off".to_owned()
+        } else {
+            summaries.join("\n")
+        }
+    })?;
+    ensure!(status.failures.is_empty(), "{}", status.failures.join("; "));
+    Ok(())
+}
+
+fn check(file: &Path, live: bool, json: bool, catalogue: Catalogue) -> Result<()> {
+    let config = Config::read(file, catalogue)?;
+    let (mut value, mut normal) = (serde_json::to_value(&config)?, toml::to_string(&config)?);
+    if live {
+        let (root, mut matches) = (Cgroup::root()?, Vec::new());
+        for (place, pattern) in config
+            .sched
+            .as_ref()
+            .map(|sched| sched.patterns(catalogue))
+            .transpose()?
+            .unwrap_or_default()
+        {
+            let mut paths: Vec<String> = root
+                .matching(&pattern)
+                .into_iter()
+                .map(|cgroup| format!("/{}", cgroup.path))
+                .collect();
+            paths.sort();
+            normal += &format!(
+                "\n# {place}: {pattern} matches{}\n",
+                if paths.is_empty() { " nothing yet" } else { "" }
+            );
+            normal.extend(paths.iter().map(|path| format!("#   {}\n", plain(path))));
+            matches.push(json!({ "used_by": place, "pattern": pattern, "cgroups": paths }));
+        }
+        value["matches"] = matches.into();
+    }
+    report(json, &value, || normal.lines().map(|line| plain(line) + "\n").collect())
+}
+
+fn doctor(json: bool) -> Result<()> {
+    let findings = probe::examine();
+    let ready = findings.iter().all(|finding| finding.ok || !finding.required);
+    report(json, &json!({ "ready": ready, "findings": findings }), || {
+        let mut table = Table::default();
+        for finding in &findings {
+            table.row([
+                if finding.ok {
+                    "ok"
+                } else if finding.required {
+                    "MISSING"
+                } else {
+                    "warning"
+                },
+                finding.name,
+                &finding.detail,
+            ]);
+        }
+        table.to_string()
+    })?;
+    if !ready {
+        bail!("this host cannot run the scheduler yet; `make demo` runs it in a guest");
+    }
+    Ok(())
+}
+
+fn policies(json: bool, catalogue: Catalogue) -> Result<()> {
+    let (mut entries, mut text) = (Vec::new(), String::new());
+    for (index, entry) in catalogue.iter().enumerate() {
+        let params = entry.params(&trimtab_policy::Table::new())?;
+        let mut table = Table::default();
+        params.iter().for_each(|param| {
+            table.row(["", &format!("{} = {}", param.name, param.value), param.help])
+        });
+        text += &format!(
+            "{} {}{}: {}\n{table}\n",
+            Sched::NAME,
+            entry.name,
+            if index == 0 { " (the default)" } else { "" },
+            entry.purpose
+        );
+        entries.push(json!({ "subsystem": Sched::NAME, "name": entry.name, "default": index == 0, "purpose": entry.purpose, "params": params }));
+    }
+    report(json, &entries, || text)
+}
+
+fn why(cgroup: String, json: bool) -> Result<()> {
+    let notes: Vec<Note> = control::ask(&Request::Why { cgroup })?;
+    report(json, &notes, || {
+        let describe = |note: &Note| {
+            let age = note
+                .age_ns
+                .map_or(String::new(), |age| format!(" ({} ago)", text::rough(Span(age))));
+            format!(
+                "{}: {}{age}\n    why: {}\n",
+                note.subsystem,
+                plain(&note.decision),
+                plain(&note.reason)
+            )
+        };
+        if notes.is_empty() {
+            "every subsystem is off".to_owned()
+        } else {
+            notes.iter().map(describe).collect()
+        }
+    })
+}
+
+fn generate(folder: &Path) -> Result<()> {
+    use clap_complete::Shell::{Bash, Fish, Zsh};
+
+    std::fs::create_dir_all(folder)?;
+    for mut command in [Cli::command(), crate::scx::Cli::command()] {
+        let name = command.get_name().to_owned();
+        for shell in [Bash, Zsh, Fish] {
+            clap_complete::generate_to(shell, &mut command, &name, folder)?;
+        }
+    }
+    clap_mangen::generate_to(Cli::command(), folder)?;
+    Ok(clap_mangen::generate_to(crate::scx::Cli::command(), folder)?)
+}
+
+/// The user who called sudo, if that is how we came to be root.
+fn invoking_user() -> Option<(u32, u32)> {
+    let id = |name: &str| std::env::var(name).ok()?.parse().ok();
+    id("SUDO_UID").zip(id("SUDO_GID")).filter(|_| rustix::process::geteuid().is_root())
+}

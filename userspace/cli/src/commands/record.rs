@@ -1,0 +1,142 @@
+//! `trimtab record` and `trimtab replay`.
+
+use std::fs::File;
+use std::io::{self, BufReader};
+use std::net::Shutdown;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::json;
+use signal_hook::consts::{SIGINT, SIGTERM};
+use trimtab_engine::recording::{self, Header};
+use trimtab_policy::sched::Sched;
+use trimtab_policy::{Entry, Span, Subsystem};
+
+use crate::Catalogue;
+use crate::args::{Record, Replay};
+use crate::choice::Choice;
+use crate::control::{self, Request};
+use crate::text::{self, Table, report, rough};
+
+pub fn record(args: &Record, json: bool) -> Result<()> {
+    let name = args.file.display();
+    let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?;
+    let mut file = File::create_new(&args.file).with_context(|| format!("cannot make {name}"))?;
+    if let Some((user, group)) = super::invoking_user() {
+        // The file is of as much use if it stays root's.
+        let _ = std::os::unix::fs::fchown(&file, Some(user), Some(group));
+    }
+    let request = Request::Record { subsystem: args.subsystem, enclave: args.enclave.clone() };
+    let ((), mut stream) =
+        control::open(&request).inspect_err(|_| _ = std::fs::remove_file(&args.file))?;
+
+    // Shutting down our side has the daemon finish on a whole step.
+    let (socket, asked) = (stream.get_ref().try_clone()?, Arc::new(AtomicBool::new(false)));
+    let stopping = Arc::clone(&asked);
+    let stop = Arc::new(move || {
+        stopping.store(true, Ordering::SeqCst);
+        let _ = socket.shutdown(Shutdown::Write);
+    });
+    if let Some(duration) = args.duration {
+        let stop = Arc::clone(&stop);
+        std::thread::spawn(move || (std::thread::sleep(duration.into()), stop()));
+    } else {
+        eprintln!("Recording; Ctrl-C stops.");
+    }
+    std::thread::spawn(move || (signals.forever().next(), stop()));
+
+    let bytes = io::copy(&mut stream, &mut file).with_context(|| {
+        format!("cannot go on writing {name}; what it has so far can be replayed")
+    })?;
+    let complete = asked.load(Ordering::SeqCst);
+    report(json, &json!({ "bytes": bytes, "complete": complete }), || {
+        text::plain(&format!("wrote {bytes} bytes to {name}"))
+    })?;
+    ensure!(
+        complete,
+        "the recording ended early, because the policy was replaced or the file was written too slowly; what it has can be replayed"
+    );
+    Ok(())
+}
+
+pub fn replay(args: &Replay, json: bool, catalogue: Catalogue) -> Result<()> {
+    let cannot = || format!("cannot replay {}", args.file.display());
+    let mut reader = BufReader::new(File::open(&args.file).with_context(cannot)?);
+    let header = Header::read(&mut reader).with_context(cannot)?;
+    match header.subsystem.as_str() {
+        Sched::NAME => replay_as(catalogue, &header, &mut reader, args, json),
+        other => bail!("{}: this Trimtab has no subsystem `{other}`", cannot()),
+    }
+}
+
+fn replay_as<S: Subsystem>(
+    catalogue: &[Entry<S>],
+    header: &Header,
+    reader: &mut impl io::Read,
+    args: &Replay,
+    json: bool,
+) -> Result<()> {
+    let recorded = Choice {
+        policy: header.policy.clone(),
+        params: header.params.parse().context("the recorded parameters are damaged")?,
+    };
+    // A file is data. It does not get to name a program to run.
+    ensure!(
+        args.policy.is_some() || !recorded.is_program(),
+        "it was recorded with the program {}; name that or another policy after the file",
+        recorded.policy
+    );
+    let mut choice = Choice::new(args.policy.as_deref().unwrap_or(&recorded.policy), &[])?;
+    let same = choice.policy == recorded.policy;
+    if same {
+        choice.params = recorded.params.clone();
+    }
+    choice.set(&args.params);
+
+    let mut printed = Ok(());
+    let replay = recording::replay(
+        reader,
+        &mut *choice.engine(catalogue)?.driver,
+        |at, events, decisions| {
+            if args.trace && printed.is_ok() {
+                printed = text::json(
+                    &json!({ "at_ns": at, "events": events, "decisions": decisions.items() }),
+                )
+                .and_then(|line| text::print(&line));
+            }
+        },
+    );
+    printed?;
+    let mut value = serde_json::to_value(&replay)?;
+    (value["recorded_policy"], value["policy"]) = (json!(recorded.policy), json!(choice.policy));
+    report(json, &value, || {
+        let mut facts = Table::default();
+        facts.row([
+            "recording",
+            &format!(
+                "{} steps, {} events, {}",
+                replay.steps,
+                replay.events,
+                rough(Span(replay.duration_ns))
+            ),
+        ]);
+        facts.row([
+            "recorded",
+            &format!("{} decisions by {}", replay.recorded_decisions, recorded.policy),
+        ]);
+        facts.row(["replayed", &format!("{} decisions by {}", replay.decisions, choice.policy)]);
+        let differing =
+            |first| format!("{} steps differ, from step {first}", replay.differing_steps);
+        facts.row([
+            "result",
+            &replay.first_difference.map_or("the same decisions".to_owned(), differing),
+        ]);
+        replay.fault.iter().for_each(|fault| facts.row(["fault", fault]));
+        replay.damage.iter().for_each(|damage| {
+            facts.row(["file", &format!("{damage} after these steps, which are intact")])
+        });
+        let caveat = "\nThe events answer the recorded decisions, not these. So this shows what the policy says and\nwhether it survives, but not the latency or throughput that it would give: use `trimtab compare`.";
+        format!("{facts}{}", if choice == recorded { "" } else { caveat })
+    })
+}

@@ -1,0 +1,261 @@
+//! The daemon: one loop that owns the subsystems, fed by signals, BPF's notices and requests.
+
+mod desk;
+mod sockets;
+
+use std::os::fd::OwnedFd;
+use std::sync::mpsc::{Receiver, SyncSender};
+
+use anyhow::{Context, Result};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use sd_notify::NotifyState;
+use serde::{Deserialize, Serialize};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use tracing::{error, info, warn};
+use trimtab_host::cgroups::Cgroup;
+use trimtab_host::now;
+use trimtab_policy::{Pattern, Time};
+
+pub use desk::Desk;
+use desk::Job;
+pub use sockets::{Sockets, remove_leftovers};
+
+use crate::Catalogue;
+use crate::args::{Run, Subsystem};
+use crate::choice::Choice;
+use crate::config::Config;
+use crate::metrics::Endpoint;
+use crate::sched::SchedService;
+use crate::status::Status;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    Enforce,
+    /// Policies are started and their decisions reported, but the kernel is left alone.
+    Observe,
+    /// As `scx_trimtab`: an ejection ends the program, and sockets that cannot be made are done without.
+    Scx,
+}
+
+/// One decision about a cgroup.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Note {
+    pub subsystem: String,
+    /// How long ago, if it was at one moment.
+    pub age_ns: Option<u64>,
+    pub decision: String,
+    pub reason: String,
+}
+
+/// A subsystem as the daemon sees it. Dropping it leaves the host as it was found.
+pub trait Service {
+    /// Checks a config against this host, changing nothing.
+    fn prepare(&mut self, config: &Config) -> Result<()>;
+    /// Starts, changes or stops the subsystem, once every service has prepared this config.
+    fn apply(&mut self, config: &Config) -> Result<()>;
+    /// Readable when [`Self::tend`] has work.
+    fn doorbell(&self) -> Option<OwnedFd>;
+    /// Does its chores, and says when it next has some. An error ends the daemon.
+    fn tend(&mut self) -> Result<Option<Time>>;
+    /// Fills in its part of the status.
+    fn report(&self, status: &mut Status);
+    /// Replaces a policy and returns the old one, or changes nothing.
+    fn swap(&mut self, enclave: Option<&str>, choice: &Choice) -> Result<Choice>;
+    /// Briefs the policy afresh with its steps copied to a channel. Returns what ends the recording.
+    fn record(
+        &mut self,
+        enclave: Option<&str>,
+        frames: SyncSender<Vec<u8>>,
+    ) -> Result<Box<dyn FnOnce() + Send>>;
+    /// Its latest decisions about a cgroup.
+    fn explain(&self, cgroup: &Cgroup) -> Vec<Note>;
+}
+
+pub struct Daemon {
+    /// In the order of [`Subsystem`].
+    services: Vec<Box<dyn Service>>,
+    run: Run,
+    catalogue: Catalogue,
+    desk: Desk,
+    jobs: Receiver<Job>,
+    metrics: Option<Endpoint>,
+    /// The last borrower of the top-level policy, and the policy to go back to.
+    loan: Option<(u64, Choice)>,
+    loans: u64,
+    stopping: bool,
+    _sockets: Option<Sockets>,
+}
+
+fn tell_systemd(states: &[NotifyState<'_>]) {
+    let _ = sd_notify::notify(false, states);
+}
+
+impl Daemon {
+    /// Returns with every subsystem running.
+    pub fn start(run: Run, mode: Mode, catalogue: Catalogue) -> Result<Self> {
+        let (desk, jobs) = Desk::new()?;
+        let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM, SIGHUP])?;
+        let config = Config::for_run(&run, catalogue)?;
+        // Before the lock, so that an ordinary user hears all that is missing, and not only of /run.
+        if config.sched.is_some() && mode != Mode::Observe {
+            trimtab_host::probe::require_sched_ext()?;
+        }
+        let mut sockets = Sockets::claim(&desk, mode)?;
+        let hints = sockets.as_mut().and_then(Sockets::take_hints);
+
+        let signalled = desk.clone();
+        std::thread::Builder::new().name("trimtab-signals".into()).spawn(move || {
+            for signal in &mut signals {
+                signalled.post(move |daemon| match signal {
+                    SIGHUP if mode != Mode::Scx => _ = daemon.reload(),
+                    _ => daemon.stopping = true,
+                });
+            }
+        })?;
+        let services: Vec<Box<dyn Service>> =
+            vec![Box::new(SchedService::new(catalogue, mode, hints))];
+        let mut daemon = Self {
+            services,
+            run,
+            catalogue,
+            desk,
+            jobs,
+            metrics: None,
+            loan: None,
+            loans: 0,
+            stopping: false,
+            _sockets: sockets,
+        };
+        daemon.configure(&config)?;
+        tell_systemd(&[NotifyState::Ready]);
+        Ok(daemon)
+    }
+
+    pub fn desk(&self) -> Desk {
+        self.desk.clone()
+    }
+
+    /// Runs until SIGINT or SIGTERM.
+    pub fn serve(mut self) -> Result<()> {
+        loop {
+            let mut due = None::<Time>;
+            for service in &mut self.services {
+                due = due.into_iter().chain(service.tend()?).min();
+            }
+            if let Ok(job) = self.jobs.try_recv() {
+                job(&mut self);
+                if self.stopping {
+                    break;
+                }
+                continue;
+            }
+            let doorbells: Vec<OwnedFd> =
+                self.services.iter().filter_map(|service| service.doorbell()).collect();
+            let mut watched: Vec<PollFd<'_>> = doorbells
+                .iter()
+                .chain([self.desk.doorbell()])
+                .map(|fd| PollFd::new(fd, PollFlags::IN))
+                .collect();
+            let limit =
+                due.and_then(|due| Timespec::try_from(std::time::Duration::from(due - now())).ok());
+            // Whatever ends the wait, a signal included, the loop looks at everything again.
+            let _ = poll(&mut watched, limit.as_ref());
+            self.desk.silence();
+        }
+        tell_systemd(&[NotifyState::Stopping]);
+        drop(self);
+        info!("stopped; the kernel's scheduler is in charge");
+        Ok(())
+    }
+
+    fn configure(&mut self, config: &Config) -> Result<()> {
+        self.services.iter_mut().try_for_each(|service| service.prepare(config))?;
+        let wanted = config.metrics.map(|metrics| metrics.listen);
+        let moved = wanted != self.metrics.as_ref().map(|endpoint| endpoint.address);
+        let endpoint = wanted
+            .filter(|_| moved)
+            .map(|address| Endpoint::open(address, self.desk()))
+            .transpose()?;
+
+        self.loan = None;
+        self.services.iter_mut().map(|service| service.apply(config)).fold(Ok(()), Result::and)?;
+        if moved {
+            self.metrics = endpoint;
+        }
+        if self.status().reports().is_empty() {
+            warn!(
+                "the config names no subsystem, so nothing runs; add a [sched] section and reload"
+            );
+        }
+        Ok(())
+    }
+
+    fn reload(&mut self) -> Result<()> {
+        tell_systemd(&[
+            NotifyState::Reloading,
+            NotifyState::MonotonicUsec((now().0 / 1000).into()),
+        ]);
+        let result =
+            Config::for_run(&self.run, self.catalogue).and_then(|config| self.configure(&config));
+        match &result {
+            Ok(()) => info!("reloaded"),
+            Err(cause) => error!(
+                "the reload is refused: {}",
+                crate::text::plain(&format!("{cause:#}").replace("\n   ", ":"))
+            ),
+        }
+        tell_systemd(&[NotifyState::Ready]);
+        result
+    }
+
+    fn service(&mut self, subsystem: Subsystem) -> &mut dyn Service {
+        &mut *self.services[subsystem as usize]
+    }
+
+    fn status(&self) -> Status {
+        let mut status = Status {
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            pid: std::process::id(),
+            ..Status::default()
+        };
+        self.services.iter().for_each(|service| service.report(&mut status));
+        status
+    }
+
+    fn swap(
+        &mut self,
+        subsystem: Subsystem,
+        enclave: Option<&str>,
+        choice: &Choice,
+    ) -> Result<Choice> {
+        let old = self.service(subsystem).swap(enclave, choice)?;
+        // An operator's word outlasts a borrower's.
+        self.loan.take_if(|_| subsystem == Subsystem::Sched && enclave.is_none());
+        Ok(old)
+    }
+
+    fn lend(&mut self, choice: &Choice) -> Result<u64> {
+        let old = self.service(Subsystem::Sched).swap(None, choice)?;
+        self.loans += 1;
+        self.loan = Some((self.loans, self.loan.take().map_or(old, |(_, original)| original)));
+        Ok(self.loans)
+    }
+
+    fn end_loan(&mut self, loan: u64) {
+        if let Some((_, original)) = self.loan.take_if(|(latest, _)| *latest == loan)
+            && let Err(cause) = self.service(Subsystem::Sched).swap(None, &original)
+        {
+            error!("cannot go back to {}: {cause:#}", original.policy);
+        }
+    }
+
+    fn explain(&self, path: &str) -> Result<Vec<Note>> {
+        let pattern: Pattern = path.parse()?;
+        let mut found = Cgroup::root()?.matching(&pattern);
+        anyhow::ensure!(found.len() <= 1, "{pattern} matches {} cgroups; name one", found.len());
+        let cgroup = found.pop().with_context(|| {
+            format!("there is no cgroup {pattern}; give its path from the cgroup root")
+        })?;
+        Ok(self.services.iter().flat_map(|service| service.explain(&cgroup)).collect())
+    }
+}

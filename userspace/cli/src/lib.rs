@@ -1,0 +1,61 @@
+//! The programs `trimtab` and `scx_trimtab`.
+//!
+//! A subsystem plugs in at four places: a section of `config::Config`, a `daemon::Service`, a field
+//! of `status::Status` that is a `status::Report`, and its catalogue. `sched/` has all four.
+
+mod args;
+mod choice;
+mod commands;
+mod config;
+mod control;
+mod daemon;
+mod metrics;
+mod sched;
+mod scx;
+mod status;
+mod text;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use tracing_subscriber::{filter::Targets, prelude::*};
+use trimtab_policy::{Entry, sched::Sched};
+
+/// The scheduling policies that a program is built with. The first is the default.
+pub type Catalogue = &'static [Entry<Sched>];
+
+/// All of `trimtab`.
+pub fn main(catalogue: Catalogue) -> ExitCode {
+    finish(commands::run(args::Cli::parse(), catalogue))
+}
+
+/// All of `scx_trimtab`.
+pub fn scx_main(catalogue: Catalogue) -> ExitCode {
+    finish(scx::run(&scx::Cli::parse(), catalogue))
+}
+
+fn finish(result: anyhow::Result<()>) -> ExitCode {
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    // A reader such as `head` that has had enough is no error of ours.
+    if error.is::<text::ReaderGone>() {
+        return ExitCode::SUCCESS;
+    }
+    let lines: Vec<String> = format!("{error:#}").lines().map(text::plain).collect();
+    eprintln!("error: {}", lines.join("\n"));
+    ExitCode::FAILURE
+}
+
+fn start_logging(verbose: bool) {
+    let level = if verbose { tracing::Level::DEBUG } else { tracing::Level::INFO };
+    let log = tracing_subscriber::fmt()
+        .with_max_level(level)
+        .with_target(false)
+        .with_writer(std::io::stderr);
+    // A log that cannot be written must not stop the scheduler, and the journal has its own clock.
+    let log = log.log_internal_errors(false).with_ansi(false);
+    let ours = Targets::new().with_target("trimtab", level).with_default(tracing::Level::WARN);
+    match std::env::var_os("JOURNAL_STREAM") {
+        Some(_) => log.without_time().finish().with(ours).init(),
+        None => log.finish().with(ours).init(),
+    }
+}

@@ -1,0 +1,293 @@
+//! Scheduling in `status`, `top` and the metrics. The JSON's fields are a contract.
+
+use serde::{Deserialize, Serialize};
+use trimtab_host::sched::{ClassStats, Counters, EnclaveStats};
+use trimtab_policy::{Patterns, Span};
+
+use crate::metrics::{Kind, Sample};
+use crate::status::{Pane, Report, Status};
+use crate::text::{Table, rough};
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    Attached,
+    #[default]
+    Detached,
+    Observing,
+}
+
+/// Who decides.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum EngineKind {
+    /// A policy on this host, in the daemon or in a process of its own.
+    Local,
+    /// No policy.
+    #[default]
+    Fallback,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct EnclaveStatus {
+    pub name: String,
+    pub cgroups: Patterns,
+    pub policy: String,
+    pub program: Option<String>,
+    pub params: trimtab_policy::Table,
+    pub engine: EngineKind,
+    #[serde(flatten)]
+    pub stats: EnclaveStats,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SchedStatus {
+    pub state: State,
+    /// What the kernel says is attached, whoever's it is.
+    pub kernel_scheduler: Option<String>,
+    pub attachments: u64,
+    pub ejections: u64,
+    pub last_exit: Option<String>,
+    /// The top level, but with the transactions of the whole host.
+    #[serde(flatten)]
+    pub top: EnclaveStatus,
+    #[serde(flatten)]
+    pub counters: Counters,
+    pub enclaves: Vec<EnclaveStatus>,
+}
+
+impl EnclaveStatus {
+    fn headline(&self) -> String {
+        let fallback = match (self.engine, &self.stats.last_fallback) {
+            (EngineKind::Fallback, Some(cause)) => {
+                format!(", replaced by the built-in plan: {cause}")
+            }
+            (EngineKind::Fallback, None) => ", not running".to_owned(),
+            (EngineKind::Local, _) => String::new(),
+        };
+        let program = self.program.as_ref().map_or(String::new(), |path| format!(" ({path})"));
+        format!("{}{program} on CPUs [{}]{fallback}", self.policy, self.stats.cpus)
+    }
+}
+
+impl SchedStatus {
+    fn parts(&self) -> impl Iterator<Item = &EnclaveStatus> {
+        [&self.top].into_iter().chain(&self.enclaves)
+    }
+
+    fn state_line(&self) -> String {
+        let holder = self.kernel_scheduler.as_deref().unwrap_or("the kernel's scheduler");
+        match self.state {
+            State::Attached => format!("attached as {holder}"),
+            State::Observing => format!("observing; {holder} is in charge"),
+            State::Detached => format!("detached; {holder} is in charge"),
+        }
+    }
+
+    /// A row to each class. With an earlier reading, the figures are those since then.
+    fn classes(&self, earlier: Option<(&Self, Span)>) -> Table {
+        let titles =
+            if earlier.is_some() { ["DISPATCHES/S", "CPU%"] } else { ["DISPATCHES", "CPU TIME"] };
+        let mut table = Table::new(&[
+            "ENCLAVE", "CLASS", "CPUS", titles[0], titles[1], "WAIT P50", "P99", "P99.9",
+        ]);
+        let nothing = ClassStats::default();
+        for part in self.parts() {
+            let before = earlier
+                .and_then(|(earlier, _)| earlier.parts().find(|other| other.name == part.name));
+            for (index, class) in part.stats.classes.iter().enumerate() {
+                let before = before
+                    .map_or(Some(&nothing), |part| part.stats.classes.get(index))
+                    .unwrap_or(class);
+                let (dispatches, ran) = (
+                    class.dispatches.saturating_sub(before.dispatches),
+                    class.run_ns.saturating_sub(before.run_ns),
+                );
+                let amounts = match earlier {
+                    Some((_, window)) => [
+                        format!("{:.0}", dispatches as f64 * 1e9 / window.0 as f64),
+                        format!("{:.1}", ran as f64 * 100.0 / window.0 as f64),
+                    ],
+                    None => [dispatches.to_string(), rough(Span(ran))],
+                };
+                let waits = class.waits.since(&before.waits);
+                let waits = [0.5, 0.99, 0.999]
+                    .map(|share| waits.quantile(share).map_or("-".to_owned(), rough));
+                table.row(
+                    [part.name.clone(), class.name.clone(), class.cpus.to_string()]
+                        .into_iter()
+                        .chain(amounts)
+                        .chain(waits),
+                );
+            }
+        }
+        table
+    }
+}
+
+impl Report for SchedStatus {
+    fn summary(&self) -> String {
+        let mut facts = Table::default();
+        facts.row(["sched", &self.state_line()]);
+        facts.row(["policy", &self.top.headline()]);
+        self.enclaves.iter().for_each(|enclave| {
+            facts.row([format!("enclave {}", enclave.name), enclave.headline()])
+        });
+        let (counters, transactions) = (&self.counters, &self.top.stats.transactions);
+        let by = format!(
+            "{} by plan, {} by transaction, {} by fallback, {} rescued",
+            counters.plan_dispatches,
+            transactions.committed,
+            counters.fallback_dispatches,
+            counters.rescues
+        );
+        facts.row(["dispatches", &by]);
+        let refused: Vec<String> = transactions
+            .refused
+            .iter()
+            .filter(|(_, count)| **count > 0)
+            .map(|(why, count)| format!("{count} {why}"))
+            .collect();
+        if !refused.is_empty() {
+            facts.row(["refused", &refused.join(", ")]);
+        }
+        if let Some(exit) = &self.last_exit {
+            facts.row(["last detached", exit]);
+        }
+        format!("{facts}\n{}", self.classes(None))
+    }
+
+    fn pane(&self, earlier: &Status, window: Span) -> Pane {
+        let title = format!("sched: {}, {}", self.top.headline(), self.state_line());
+        let earlier = earlier.sched.as_ref().unwrap_or(self);
+        let rate = |(now, before): ((&str, &str, u64), (&str, &str, u64))| {
+            (now.2 > before.2).then(|| {
+                format!(
+                    "{} {:.0}/s",
+                    now.0.replace('_', " "),
+                    (now.2 - before.2) as f64 * 1e9 / window.0 as f64
+                )
+            })
+        };
+        let with_commits = |status: &Self| {
+            status.counters.each().into_iter().chain([(
+                "transactions",
+                "",
+                status.top.stats.transactions.committed,
+            )])
+        };
+        let rates: Vec<String> =
+            with_commits(self).zip(with_commits(earlier)).filter_map(rate).collect();
+        Pane { title, table: self.classes(Some((earlier, window))), footer: rates.join(", ") }
+    }
+
+    fn samples(&self) -> Vec<Sample> {
+        let mut samples = Vec::new();
+        let mut add = |name: &str,
+                       help: &'static str,
+                       kind: Kind,
+                       labels: &[(&'static str, &str)],
+                       value: f64| {
+            let labels = labels.iter().map(|(key, value)| (*key, (*value).to_owned())).collect();
+            samples.push(Sample { name: format!("sched_{name}"), help, kind, labels, value });
+        };
+        let truth = |holds: bool| f64::from(u8::from(holds));
+        add(
+            "detached",
+            "Whether the scheduler should be attached and is not.",
+            Kind::Gauge,
+            &[],
+            truth(self.state == State::Detached),
+        );
+        add(
+            "ejections",
+            "Times that the kernel ejected the scheduler.",
+            Kind::Counter,
+            &[],
+            self.ejections as f64,
+        );
+        self.counters
+            .each()
+            .into_iter()
+            .for_each(|(name, help, value)| add(name, help, Kind::Counter, &[], value as f64));
+        let transactions = &self.top.stats.transactions;
+        for (outcome, count) in transactions
+            .refused
+            .iter()
+            .map(|(why, count)| (why.as_str(), *count))
+            .chain([("committed", transactions.committed)])
+        {
+            add(
+                "transactions",
+                "Transactions by outcome.",
+                Kind::Counter,
+                &[("outcome", outcome)],
+                count as f64,
+            );
+        }
+        for part in self.parts() {
+            let enclave = ("enclave", part.name.as_str());
+            let fallback = self.state == State::Attached && part.engine == EngineKind::Fallback;
+            add(
+                "policy",
+                "The policy of each enclave.",
+                Kind::Gauge,
+                &[enclave, ("policy", &part.policy)],
+                1.0,
+            );
+            add(
+                "fallback_active",
+                "Whether the built-in plan runs in the policy's place.",
+                Kind::Gauge,
+                &[enclave],
+                truth(fallback),
+            );
+            add(
+                "fallbacks",
+                "Times that the built-in plan took over.",
+                Kind::Counter,
+                &[enclave],
+                part.stats.fallbacks as f64,
+            );
+            for class in &part.stats.classes {
+                let labels = [enclave, ("class", class.name.as_str())];
+                add(
+                    "run_seconds",
+                    "CPU time by class.",
+                    Kind::Counter,
+                    &labels,
+                    class.run_ns as f64 / 1e9,
+                );
+                // Powers of four from 1 us, each of which is a bound of BPF's own buckets.
+                let bounds = (0..11).map(|step| 1024u64 << (2 * step)).chain([u64::MAX]);
+                let below = |bound: u64| {
+                    class
+                        .waits
+                        .0
+                        .iter()
+                        .filter(|(upper, _)| *upper <= bound)
+                        .map(|(_, count)| count)
+                        .sum::<u64>()
+                };
+                let buckets = bounds
+                    .map(|bound| {
+                        (
+                            if bound == u64::MAX { f64::MAX } else { bound as f64 / 1e9 },
+                            below(bound),
+                        )
+                    })
+                    .collect();
+                add(
+                    "wait_seconds",
+                    "Time from runnable to running, by class.",
+                    Kind::Histogram(buckets),
+                    &labels,
+                    class.wait_ns as f64 / 1e9,
+                );
+            }
+        }
+        samples
+    }
+}
