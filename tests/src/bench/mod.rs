@@ -1,0 +1,125 @@
+//! Benchmarks. Each suite measures every scheduler in one boot and prints Markdown tables.
+
+mod cores;
+mod daemon;
+mod latency;
+mod switching;
+
+use rustix::process::Signal;
+use serde::de::DeserializeOwned;
+
+use crate::daemon::Daemon;
+use crate::guest::{self, Process, sh, wait_until};
+
+const EEVDF: &str = "EEVDF";
+const PEERS: [&str; 4] = ["scx_bpfland", "scx_lavd", "scx_cosmos", "scx_rustland"];
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Suite {
+    /// The cost of a switch, with pre-staging and with many tasks.
+    Switching,
+    /// Wave's mix at the loads that have targets, other mixes, and overload.
+    Latency,
+    /// Wave's mix at each load, into /host/out/curve.dat.
+    Curve,
+    /// memcached beside a batch job.
+    Memcached,
+    /// Start-up, swaps, the idle daemon and `top`.
+    Daemon,
+    /// `colocate` and `tableau`, in a guest with two cores of two CPUs.
+    Cores,
+    /// A short tour.
+    Demo,
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(required = true)]
+    suites: Vec<Suite>,
+}
+
+pub fn run(args: &Args) {
+    for suite in &args.suites {
+        match suite {
+            Suite::Switching => switching::run(),
+            Suite::Latency => latency::targets(),
+            Suite::Curve => latency::curve(),
+            Suite::Memcached => latency::memcached(),
+            Suite::Daemon => daemon::run(),
+            Suite::Cores => cores::run(),
+            Suite::Demo => latency::demo(),
+        }
+    }
+}
+
+/// The kernel's scheduler, the peers that are installed, and then these of ours.
+fn field(ours: &[&'static str]) -> Vec<&'static str> {
+    let peers =
+        PEERS.into_iter().filter(|peer| std::path::Path::new("/usr/local/bin").join(peer).exists());
+    [EEVDF].into_iter().chain(peers).chain(ours.iter().copied()).collect()
+}
+
+/// Runs a measurement under a scheduler at its defaults: a peer, or a policy with `KEY=VALUE` words.
+/// It is `None` if the scheduler did not last.
+fn under<T>(scheduler: &str, measure: impl FnOnce() -> T) -> Option<T> {
+    if scheduler == EEVDF {
+        return Some(measure());
+    }
+    if PEERS.contains(&scheduler) {
+        let mut peer = Process::spawn(&format!("{scheduler} >/dev/null 2>&1"));
+        wait_until(scheduler, || guest::scheduler().is_some() || peer.exited().is_some());
+        // Some go on setting themselves up after they attach.
+        wait_until("the peer to settle", || {
+            peer.exited().is_some() || guest::rates(0.2, || [peer.cpu_time()])[0] < 0.05
+        });
+        let (attachment, result) = (guest::enable_seq(), measure());
+        let lasted = guest::scheduler().is_some() && guest::enable_seq() == attachment;
+        if peer.exited().is_none() {
+            peer.signal(Signal::KILL);
+        }
+        guest::await_detached();
+        return lasted.then_some(result);
+    }
+    let daemon =
+        Daemon::adopt(&format!("trimtab run --sched {}", scheduler.replace(' ', " --set ")));
+    let result = measure();
+    let lasted = daemon.count("/fallbacks") == 0;
+    daemon.finish();
+    lasted.then_some(result)
+}
+
+fn load<T: DeserializeOwned>(args: &str) -> T {
+    sh(&format!("trimtab-load {args}")).json()
+}
+
+/// Prints each row as soon as it is measured.
+struct Table(Vec<usize>);
+
+impl Table {
+    fn new(title: &str, heading: &[&str]) -> Self {
+        let table = Self(
+            heading
+                .iter()
+                .enumerate()
+                .map(|(index, title)| title.chars().count().max(if index == 0 { 16 } else { 7 }))
+                .collect(),
+        );
+        println!("\n{title}\n");
+        table.row(heading[0], Some(heading[1..].iter().map(|title| (*title).to_owned()).collect()));
+        table.row(
+            &"-".repeat(table.0[0]),
+            Some(table.0[1..].iter().map(|width| "-".repeat(width - 1) + ":").collect()),
+        );
+        table
+    }
+
+    fn row(&self, name: &str, cells: Option<Vec<String>>) {
+        let cells = cells.unwrap_or_else(|| vec!["failed".to_owned(); self.0.len() - 1]);
+        let cells: String = cells
+            .iter()
+            .zip(&self.0[1..])
+            .map(|(cell, width)| format!(" {cell:>width$} |"))
+            .collect();
+        println!("| {name:0$} |{cells}", self.0[0]);
+    }
+}

@@ -1,0 +1,27 @@
+//! Runs a workload and prints its report as JSON, or runs a benchmark.
+
+use clap::Parser;
+use serde_json::json;
+use trimtab_tests::{bench, guest, load};
+
+#[derive(Parser)]
+enum Command {
+    Spin(load::spin::Args),
+    Handoff(load::handoff::Args),
+    Mix(load::mix::Args),
+    Cache(load::cache::Args),
+    Bench(bench::Args),
+}
+
+fn main() {
+    let command = Command::parse();
+    guest::require_guest();
+    let report = match command {
+        Command::Spin(args) => json!(load::spin::run(&args)),
+        Command::Handoff(args) => json!(load::handoff::run(&args)),
+        Command::Mix(args) => json!(load::mix::run(&args)),
+        Command::Cache(args) => json!(load::cache::run(&args)),
+        Command::Bench(args) => return bench::run(&args),
+    };
+    println!("{report}");
+}

@@ -1,0 +1,9 @@
+//! Workloads, benchmarks, and what guest tests share. Nothing here runs outside a guest.
+#![allow(missing_docs)]
+
+pub mod bench;
+pub mod cgroup;
+pub mod daemon;
+pub mod guest;
+pub mod load;
+pub mod trace;
