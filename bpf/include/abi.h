@@ -100,7 +100,8 @@ struct tt_enclave {
 	u64 heartbeat_at;
 	u32 engine_awake;
 	u32 overflowed;
-	u64 pad1[3];
+	u32 urgent; /* a task has woken for which nothing can have been prepared */
+	u32 pad1[5];
 };
 
 /* Where a cgroup's tasks belong. Arrays have an element to each rule bank. */

@@ -13,11 +13,9 @@ static int ring_alarm(void *map, u32 *cpu, struct timer_slot *alarm)
 	struct cpu_state *c = cpu_at(*cpu);
 	u64 now = scx_bpf_now(), due;
 
-	if (!c)
-		return 0;
 	/* Pairs with set_alarm(): one of the two sees the other's store. */
 	__sync_lock_test_and_set(&c->timer_at, 0);
-	due = READ_ONCE(c->alarm);
+	due = LOAD(c->alarm);
 	if (!due)
 		return 0;
 	if (time_before(now + ALARM_SLOP, due)) {
@@ -38,10 +36,10 @@ __noinline int set_alarm(u32 cpu, u64 due, u64 now)
 	struct cpu_state *c = cpu_at(cpu);
 	u64 armed;
 
-	if (!c || !alarm || (c->alarm && time_before_eq(c->alarm, due)))
+	if (!alarm || (c->alarm && time_before_eq(c->alarm, due)))
 		return 0;
 	__sync_lock_test_and_set(&c->alarm, due);
-	armed = READ_ONCE(c->timer_at);
+	armed = LOAD(c->timer_at);
 	if (armed && time_before_eq(armed, due) && time_before(now, armed + MSEC))
 		return 0;
 	c->timer_at = due;

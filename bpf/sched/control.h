@@ -43,7 +43,7 @@ int trimtab_commit(struct tt_commit_args *args)
 	e->owed_since = 0;
 	e->heartbeat++;
 	if (args->expected == TT_PLAN_SLOTS)
-		WRITE_ONCE(e->slot, slot);
+		STORE(e->slot, slot);
 	else if (__sync_val_compare_and_swap(&e->slot, args->expected, slot) != args->expected)
 		return -ESTALE;
 	return 0;
@@ -78,7 +78,7 @@ int trimtab_validate(struct tt_validate_args *args)
 	bpf_rcu_read_lock();
 	t = task_of(p);
 	if (t && plan)
-		outcome = judge(p, t, READ_ONCE(t->ticket), &txn, args->enclave, plan);
+		outcome = judge(p, t, LOAD(t->ticket), &txn, args->enclave, plan);
 	bpf_rcu_read_unlock();
 	bpf_task_release(p);
 	return outcome;

@@ -24,12 +24,12 @@ __noinline int release_core(u32 cpu)
 {
 	struct cpu_state *c = cpu_at(cpu), *core = core_of(cpu);
 
-	if (!c || !core || !c->tenant)
+	if (!c->tenant)
 		return 0;
 	c->tenant = 0;
 	c->claimed = false;
 	/* The last to leave calls those who wait for the core. */
-	if ((u32)__sync_fetch_and_add(&core->core, -1) == 1 && READ_ONCE(core->wanted))
+	if ((u32)__sync_fetch_and_add(&core->core, -1) == 1 && LOAD(core->wanted))
 		kick_siblings(cpu, SCX_KICK_IDLE);
 	return 0;
 }
@@ -40,16 +40,14 @@ __noinline bool claim_core(u32 cpu, u32 tenant, bool insist)
 	struct cpu_state *c = cpu_at(cpu), *core = core_of(cpu);
 	u32 wanted;
 
-	if (!c || !core)
-		return false;
 	release_core(cpu);
 	if (insist)
 		__sync_lock_test_and_set(&core->wanted, tenant);
 	bpf_repeat(2 * TT_MAX_SIBLINGS) {
-		u64 word = READ_ONCE(core->core);
+		u64 word = LOAD(core->core);
 		u32 holders = word;
 
-		wanted = READ_ONCE(core->wanted);
+		wanted = LOAD(core->wanted);
 		if (holders && (word >> 32 != tenant || (wanted && wanted != tenant)))
 			break;
 		if (__sync_val_compare_and_swap(&core->core, word,
@@ -69,7 +67,7 @@ __noinline bool claim_core(u32 cpu, u32 tenant, bool insist)
 static __always_inline bool core_is_wanted(u32 cpu, struct cpu_state *c)
 {
 	struct cpu_state *core = core_of(cpu);
-	u32 wanted = core ? READ_ONCE(core->wanted) : 0;
+	u32 wanted = LOAD(core->wanted);
 
 	return c->tenant && wanted && wanted != c->tenant;
 }

@@ -39,8 +39,8 @@ static __always_inline void event_lost(struct tt_enclave *e)
 }
 
 /*
- * Call this after the events are in the ring. The engine clears engine_awake before it reads, so
- * if the flag is still set, it has yet to read them.
+ * Call this after the events are in the ring. The engine clears engine_awake before it reads and
+ * does not sleep while it is set, so if it is set, the engine will read them.
  */
 __noinline int wake_engine(u32 enclave)
 {
@@ -112,7 +112,7 @@ static __always_inline void describe_cpus(struct tt_pinned_event *event, struct 
 	u32 bytes = MIN((nr_cpus + 63) / 64 * 8, sizeof(event->cpus));
 
 	__builtin_memset(event->cpus, 0, sizeof(event->cpus));
-	bpf_probe_read_kernel(event->cpus, bytes, p->cpus_ptr);
+	bpf_probe_read_kernel(event->cpus, bytes, untrusted(p)->cpus_ptr);
 }
 
 static __always_inline void announce(struct task_struct *p, struct task_state *t,

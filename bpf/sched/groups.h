@@ -123,7 +123,7 @@ __noinline s32 allowance(u32 cap)
 
 		if (!cap || !g)
 			break;
-		budget = READ_ONCE(g->budget_ns);
+		budget = LOAD(g->budget_ns);
 		if (budget <= 0)
 			return -cap;
 		least = MIN(least, budget);
@@ -135,7 +135,7 @@ __noinline s32 allowance(u32 cap)
 /* A task that is being killed or frozen must reach the end of its kernel code, quota or not. */
 static __always_inline bool is_leaving(struct task_struct *p)
 {
-	return (p->flags & PF_EXITING) || (p->signal->flags & SIGNAL_GROUP_EXIT) ||
+	return (p->flags & PF_EXITING) || (untrusted(p)->signal->flags & SIGNAL_GROUP_EXIT) ||
 	       (p->jobctl & JOBCTL_TRAP_FREEZE);
 }
 
@@ -174,7 +174,7 @@ static void add_group(struct cgroup *cgroup, u32 weight)
 		COUNT(untracked_cgroups);
 		return;
 	}
-	g->id = cgroup->kn->id;
+	g->id = BPF_CORE_READ(cgroup, kn, id);
 	g->weight = weight;
 	g->cap = cap_above(g);
 	g->family = g->parent;

@@ -121,7 +121,7 @@ static __always_inline void refill(struct tt_group *g)
 	/* A pass may span several short periods, but a long rest is worth no more than the burst.
 	 */
 	ceiling = g->quota_ns * MIN(periods, BUSY_PERIOD / g->period_ns + 1) + g->burst_ns;
-	budget = READ_ONCE(g->budget_ns);
+	budget = LOAD(g->budget_ns);
 	grant = MIN((s64)(g->quota_ns * MIN(periods, 1 << 16)), ceiling - budget);
 	__sync_fetch_and_add(&g->budget_ns, grant);
 
@@ -271,7 +271,7 @@ __noinline int request_release(u32 slot)
 
 	if (g && !__sync_lock_test_and_set(&g->release_queued, 1)) {
 		bpf_map_push_elem(&sched_releases, &slot, 0);
-		WRITE_ONCE(chores.releases_due, 1);
+		STORE(chores.releases_due, 1);
 	}
 	return 0;
 }
@@ -321,7 +321,7 @@ __noinline int publish(u32 index)
 
 	if (time_delta(pass.now, g->active_at) >= RETIRE_AFTER) {
 		g->penalty_ns = g->lead_ns = 0;
-		WRITE_ONCE(g->active, 0);
+		STORE(g->active, 0);
 		return 0;
 	}
 	kept = active_at(pass.nr_kept++);
@@ -348,7 +348,7 @@ __noinline int prod(u32 cpu)
 	struct shard *shard = shard_at(shard_index(domain_of(cpu), enclave));
 	struct cpu_state *c = cpu_at(cpu);
 
-	if (!c || !shard || c->pid || !places[BOUNDED(cpu, TT_MAX_CPUS)].online)
+	if (c->pid || !places[BOUNDED(cpu, TT_MAX_CPUS)].online)
 		return 0;
 	/* On older kernels cpu_release() does this. */
 	if (__COMPAT_has_generic_reenq() && scx_bpf_dsq_nr_queued(SCX_DSQ_LOCAL_ON | cpu) > 0)

@@ -85,7 +85,7 @@ __noinline bool take_from_shard(struct search *s __arg_nonnull, u32 index, bool 
 	struct shard *shard = shard_at(index);
 	struct tt_enclave *e = enclave_at(s->enclave);
 
-	if (!plan || !shard || !e || (shard->total <= 0 && plan->engine_class == TT_NO_CLASS))
+	if (!plan || !e || (shard->total <= 0 && plan->engine_class == TT_NO_CLASS))
 		return false;
 	for (u32 lane = 0; lane < NR_LANES && lane <= s->lane; lane++) {
 		bool contest = lane == s->lane;
@@ -135,7 +135,7 @@ __noinline s32 crowded_shard(struct search *s __arg_nonnull)
 	struct shard *ours = shard_at(shard_index(home, s->enclave)), *theirs;
 	struct cpu_state *c = cpu_at(s->cpu);
 
-	if (!c || !ours || s->mid_slice || time_before(s->now, c->balance_at))
+	if (s->mid_slice || time_before(s->now, c->balance_at))
 		return -1;
 	c->balance_at = s->now + BALANCE_PERIOD;
 	other = neighbour(home, c->balance_turn++ % (nr_domains - 1));
@@ -143,7 +143,7 @@ __noinline s32 crowded_shard(struct search *s __arg_nonnull)
 	our_cpus = domain_cpus[BOUNDED(home, TT_MAX_DOMAINS)];
 	their_cpus = domain_cpus[BOUNDED(other, TT_MAX_DOMAINS)];
 	/* Without the margin, one task would go back and forth for ever. */
-	if (!theirs || theirs->total * (s64)our_cpus <= (ours->total + 1) * (s64)their_cpus)
+	if (theirs->total * (s64)our_cpus <= (ours->total + 1) * (s64)their_cpus)
 		return -1;
 	return shard_index(other, s->enclave);
 }
@@ -155,8 +155,6 @@ __noinline bool pick(struct search *s __arg_nonnull)
 	bool own_first;
 	s32 crowded;
 
-	if (!c)
-		return false;
 	own_first = c->own_debt < (s64)OWN_CREDIT;
 	if (unlikely(c->own_waiting > 0) && own_first &&
 	    (take_first(s, CPU_QUEUES + s->cpu, false) || s->pending))

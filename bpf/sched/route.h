@@ -5,12 +5,12 @@
  */
 #pragma once
 
-/* Under least attained service, a task waits this many times its service behind a fresh one. */
+/* Under least attained service, a task waits this many times its excess behind a fresh one. */
 #define AGEING 16
 #define MAX_AGE (200 * MSEC)
 /* In the spare lane, a group waits this many times its lead behind one that has none. */
 #define PENALTY_FACTOR 4
-/* A waker preempts in virtual time only when it is this far behind. */
+/* While others wait, a waking task preempts in virtual time only when it is this far behind. */
 #define WAKE_GRANULARITY (500 * USEC)
 
 struct task_route {
@@ -22,6 +22,16 @@ struct task_route {
 	u32 lane;
 	u32 pad;
 };
+
+/*
+ * Under least attained service, tasks that have had less than this are served in order of arrival,
+ * a slice at a time. It is two slices because a worker that takes its next request without sleeping
+ * looks like one request, and is also billed for the switches and interrupts in between.
+ */
+static __always_inline u64 youth(struct tt_class *class)
+{
+	return 2 * class->slice_ns;
+}
 
 /* Finds the task's rule, cgroup slot and enclave anew. It must be in no queue. */
 __noinline int classify(struct task_struct *p __arg_trusted, struct task_state *t __arg_nonnull)
@@ -54,7 +64,7 @@ __noinline int classify(struct task_struct *p __arg_trusted, struct task_state *
 static __always_inline void refresh(struct task_struct *p, struct task_state *t)
 {
 	struct tt_settings *settings = settings_at(0);
-	u64 cgroup = p->cgroups->dfl_cgrp->kn->id;
+	u64 cgroup = untrusted(p)->cgroups->dfl_cgrp->kn->id;
 
 	if (!settings || (t->cgroup == cgroup && t->rules_revision == settings->rules_revision))
 		return;
@@ -84,18 +94,21 @@ static __always_inline u32 class_for(struct task_struct *p, struct task_state *t
 	return class;
 }
 
-/* The task's virtual time by the clock of a shard's class. Sleep earns one slice of credit. */
-__noinline int rebase(struct task_state *t __arg_nonnull, u32 shard_id, u32 class, u64 credit)
+static __always_inline u32 clock_id(u32 shard, u32 class)
 {
-	u32 id = shard_id * TT_MAX_CLASSES + class + 1;
+	return shard * TT_MAX_CLASSES + class + 1;
+}
+
+/* The task's virtual time by the clock of a shard's class. Sleep earns one slice of credit. */
+static __always_inline int rebase(struct task_state *t, u32 shard_id, u32 class, u64 credit)
+{
+	u32 id = clock_id(shard_id, class);
 	struct shard *shard = shard_at(shard_id), *old;
 	u64 clock;
 
-	if (!shard)
-		return 0;
 	clock = shard->clock[BOUNDED(class, TT_MAX_CLASSES)];
 	if (t->clock != id) {
-		old = shard_at((t->clock - 1) / TT_MAX_CLASSES);
+		old = t->clock ? shard_at((t->clock - 1) / TT_MAX_CLASSES) : NULL;
 		t->vtime =
 			old ? t->vtime - old->clock[BOUNDED(t->clock - 1, TT_MAX_CLASSES)] + clock
 			    : clock;
@@ -165,8 +178,7 @@ __noinline int find_route(struct task_struct *p __arg_trusted, struct task_state
 		rebase(t, shard, r->class, class->slice_ns);
 		r->key = t->vtime;
 	} else if (class->order == TT_ORDER_LEAST_SERVICE) {
-		if (t->attained >= class->slice_ns)
-			offset = MIN(t->attained * AGEING, MAX_AGE);
+		offset = MIN(time_delta(t->attained, youth(class)) * AGEING, MAX_AGE);
 		r->key = now + offset;
 	} else if (class->order == TT_ORDER_DEADLINE) {
 		r->key = now + class->deadline_ns;
@@ -176,7 +188,7 @@ __noinline int find_route(struct task_struct *p __arg_trusted, struct task_state
 		struct shard *s = shard_at(shard);
 
 		/* The spare lane mixes classes, so its keys are all times. */
-		if (s && class->order == TT_ORDER_VIRTUAL_TIME)
+		if (class->order == TT_ORDER_VIRTUAL_TIME)
 			offset = time_delta(t->vtime + class->slice_ns,
 					    s->clock[BOUNDED(r->class, TT_MAX_CLASSES)]);
 		r->key = now + MIN(offset, MAX_AGE) + g->penalty_ns * PENALTY_FACTOR;
@@ -190,7 +202,7 @@ __noinline int find_route(struct task_struct *p __arg_trusted, struct task_state
 static __always_inline bool keeps_place(struct tt_class *class, struct task_state *t)
 {
 	if (class->order == TT_ORDER_LEAST_SERVICE)
-		return t->attained < class->slice_ns;
+		return t->attained < youth(class);
 	return class->order == TT_ORDER_FIFO || class->order == TT_ORDER_DEADLINE;
 }
 
@@ -213,14 +225,16 @@ static __always_inline u64 preempt_time(struct cpu_state *c, struct task_route *
 	if (c->class != r->class || !((class->preempts >> r->class) & 1))
 		return 0;
 	if (class->order == TT_ORDER_LEAST_SERVICE)
-		return now + time_delta(class->slice_ns, c->standing + ran);
+		return now + MIN(time_delta(youth(class), c->standing + ran), class->slice_ns);
 	if (r->lane == SPARE_LANE)
 		return 0;
-	if (class->order == TT_ORDER_VIRTUAL_TIME)
-		return time_before(r->key + WAKE_GRANULARITY,
-				   c->standing + ran * 100 / (c->weight ?: 1))
-			       ? now
-			       : 0;
+	if (class->order == TT_ORDER_VIRTUAL_TIME) {
+		/* Time since the running task last slept counts twice, which favours sleepers. */
+		u64 vtime = c->standing + (2 * ran + c->attained) * 100 / (c->weight ?: 1);
+		bool queue = shard_at(shard_index(domain_of(r->cpu), enclave))->total > 0;
+
+		return time_before(r->key + (queue ? WAKE_GRANULARITY : 0), vtime) ? now : 0;
+	}
 	return class->order == TT_ORDER_DEADLINE && time_before(r->key, c->standing) ? now : 0;
 }
 
@@ -247,7 +261,7 @@ __noinline s32 find_victim(struct task_struct *p __arg_trusted, struct task_rout
 		struct tt_class *class = class_of(plan, r->class);
 		struct cpu_state *c = cpu_at(cpu);
 
-		if (c && class_has_cpu(class, cpu) &&
+		if (class_has_cpu(class, cpu) &&
 		    preempt_time(c, r, class, enclave, now) == now && may_run_on(p, cpu))
 			return cpu;
 		place = &places[BOUNDED(cpu, TT_MAX_CPUS)];

@@ -66,35 +66,39 @@ s32 BPF_STRUCT_OPS(trimtab_select_cpu, struct task_struct *p, s32 prev_cpu, u64 
 	return cpu >= 0 ? cpu : r.cpu;
 }
 
-/* The flags with which a waking task goes straight to its CPU, or -1 if it must queue. */
-static __always_inline s64 shortcut(struct task_struct *p, struct task_state *t,
-				    struct task_route *r, struct tt_plan *plan, u32 cpu, bool idle,
-				    u64 now)
+
+/* The flags with which one of our own threads goes straight to its CPU. */
+static __always_inline u64 own_flags(struct cpu_state *c)
 {
+	struct tt_plan *plan = plan_at(plan_index(c->enclave));
+	struct tt_enclave *e = enclave_at(c->enclave);
+
+	if (!plan || !e || !c->pid || c->lane != plan->engine_class || plan->prompt || e->urgent)
+		return SCX_ENQ_PREEMPT;
+	/* An engine that only tops up a stage gains nothing by stopping the task that it just chose. */
+	return SCX_ENQ_HEAD;
+}
+
+/* The flags with which a waking task goes straight to its CPU, or -1 if it must queue. */
+static __always_inline s64 shortcut(struct task_struct *p, struct task_state *t, struct task_route *r,
+				    struct tt_plan *plan, u32 cpu, bool idle, u64 now)
+{
+	struct tt_class *class = class_of(plan, r->class);
 	struct cpu_state *c = cpu_at(cpu);
 	u64 due;
 
-	if (!c)
-		return -1;
+	if (t->own)
+		return own_flags(c);
 	if (!idle && time_delta(now, c->dispatched_at) > SHORTCUT_LIMIT && c->pid)
 		return -1;
-	if (t->own) {
-		struct tt_plan *here = plan_at(plan_index(c->enclave));
-
-		/* An engine that only stages the next task gains nothing by stopping this one. */
-		if (here && c->pid && c->lane == here->engine_class && !here->prompt)
-			return SCX_ENQ_HEAD;
-		return SCX_ENQ_PREEMPT;
-	}
 	if (is_cpu_kthread(p))
 		return 0;
-	if (r->cpu != cpu || r->lane == OWN_LANE || r->lane == plan->engine_class ||
-	    plan->exclusive)
+	if (r->cpu != cpu || r->lane == OWN_LANE || r->lane == plan->engine_class || plan->exclusive)
 		return -1;
-	if (idle || (!c->pid && p->nr_cpus_allowed == 1 && scx_bpf_test_and_clear_cpu_idle(cpu)))
+	if (idle)
 		return 0;
 
-	due = preempt_time(c, r, class_of(plan, r->class), t->enclave, now);
+	due = preempt_time(c, r, class, t->enclave, now);
 	if (due == now) {
 		COUNT(preemptions);
 		return SCX_ENQ_PREEMPT;
@@ -102,6 +106,16 @@ static __always_inline s64 shortcut(struct task_struct *p, struct task_state *t,
 	if (due)
 		set_alarm(cpu, due, now);
 	return -1;
+}
+
+/* With no other task waiting, the engine can have staged nothing, so it should decide at once. */
+static __always_inline void mark_urgent(struct task_state *t, struct task_route *r)
+{
+	struct shard *shard = shard_at(shard_index(domain_of(r->cpu), t->enclave));
+	struct tt_enclave *e = enclave_at(t->enclave);
+
+	if (e && t->woke && waiting_in(shard, r->lane) == 1)
+		e->urgent = true;
 }
 
 /* Sees to it that someone comes for a task that has just been queued. */
@@ -114,12 +128,14 @@ static __always_inline void call_for(struct task_struct *p, struct task_state *t
 	struct cpu_state *c = cpu_at(r->cpu);
 	s32 idle;
 
-	if (!mailbox || !c)
+	if (!mailbox)
 		return;
 	if (r->lane == plan->engine_class) {
 		/* With a task staged on the only CPU, the engine can wait until that runs out. */
-		if (plan->prompt || class->nr_cpus > 1 || !is_staged(&mailbox->next))
+		if (plan->prompt || class->nr_cpus > 1 || !is_staged(&mailbox->next)) {
+			mark_urgent(t, r);
 			wake_engine(t->enclave);
+		}
 	} else if (!(flags & SCX_ENQ_WAKEUP) && p->nr_cpus_allowed > 1 && r->lane != OWN_LANE) {
 		idle = claim_idle(p, r->cpu, 0, class, class_mask(r->plan, r->class));
 		if (idle >= 0)
@@ -183,7 +199,7 @@ void BPF_STRUCT_OPS(trimtab_enqueue, struct task_struct *p, u64 flags)
 	}
 
 	count_waiting(r.queue, t->group, 1);
-	WRITE_ONCE(t->ticket, next_ticket(t->ticket, r.queue));
+	STORE(t->ticket, next_ticket(t->ticket, r.queue));
 	scx_bpf_dsq_insert_vtime(p, r.queue, TICK_SLICE + r.class,
 				 r.key + (r.queue < CPU_QUEUES ? plan->key_base : 0), 0);
 	if (r.queue >= HELD_QUEUES) {
@@ -209,7 +225,7 @@ __noinline int reconsider(struct task_struct *p __arg_trusted, struct search *s 
 	struct task_state *t = task_of(p);
 	struct tt_plan *plan;
 
-	if (!t || !c)
+	if (!t)
 		return 0;
 	if (c->pid == p->pid)
 		charge(t, s->cpu, s->now);
@@ -278,10 +294,8 @@ void BPF_STRUCT_OPS(trimtab_dispatch, s32 cpu, struct task_struct *prev)
 	struct tt_plan *plan;
 	bool lost;
 
-	if (!c || !domain)
-		return;
 	c->dispatched_at = s.now;
-	if (unlikely(READ_ONCE(chores.releases_due)))
+	if (unlikely(LOAD(chores.releases_due)))
 		release_held(cpu, s.now);
 	if (unlikely(!time_before(s.now, domain->sweep_at) || domain->shifts_seen != chores.shifts))
 		sweep_domain(cpu, domain_of(cpu), s.now);
@@ -337,7 +351,7 @@ void BPF_STRUCT_OPS(trimtab_stopping, struct task_struct *p, bool runnable)
 	struct task_state *t = task_of(p);
 	u64 now = scx_bpf_now();
 
-	if (!t || !c)
+	if (!t)
 		return;
 	if (c->pid == p->pid) {
 		charge(t, cpu, now);
@@ -360,14 +374,11 @@ void BPF_STRUCT_OPS(trimtab_stopping, struct task_struct *p, bool runnable)
 		p->scx.slice = 0;
 }
 
-/* A waiting task leaves its queue when its affinity, priority or cgroup changes. */
-void BPF_STRUCT_OPS(trimtab_quiescent, struct task_struct *p, u64 flags)
+/* A waiting task that is taken off its queue comes back through enqueue(), unless it leaves us. */
+void BPF_STRUCT_OPS(trimtab_disable, struct task_struct *p)
 {
-	struct task_state *t;
+	struct task_state *t = task_of(p);
 
-	if (flags & SCX_DEQ_SLEEP)
-		return;
-	t = task_of(p);
 	if (t) {
 		retract(p, t, t->ticket);
 		leave_queue(t);
@@ -378,7 +389,7 @@ bool BPF_STRUCT_OPS(trimtab_yield, struct task_struct *from, struct task_struct 
 {
 	struct cpu_state *c = cpu_at(scx_bpf_task_cpu(from));
 
-	if (c && !to) {
+	if (!to) {
 		c->slice_end = c->charged_at;
 		c->yielded = true;
 		scx_bpf_task_set_slice(from, 0);
@@ -492,7 +503,7 @@ void BPF_STRUCT_OPS(trimtab_exit, struct scx_exit_info *info)
 SCX_OPS_DEFINE(trimtab_ops, .select_cpu = (void *)trimtab_select_cpu,
 	       .enqueue = (void *)trimtab_enqueue, .dispatch = (void *)trimtab_dispatch,
 	       .running = (void *)trimtab_running, .stopping = (void *)trimtab_stopping,
-	       .quiescent = (void *)trimtab_quiescent, .yield = (void *)trimtab_yield,
+	       .disable = (void *)trimtab_disable, .yield = (void *)trimtab_yield,
 	       .cpu_release = (void *)trimtab_cpu_release,
 	       .set_cpumask = (void *)trimtab_set_cpumask,
 	       .cgroup_move = (void *)trimtab_cgroup_move, .init_task = (void *)trimtab_init_task,

@@ -11,6 +11,7 @@
 static __always_inline void set_standing(struct cpu_state *c, struct task_state *t,
 					 struct tt_class *class)
 {
+	c->attained = MIN(t->attained, class->slice_ns);
 	if (class->order == TT_ORDER_VIRTUAL_TIME)
 		c->standing = t->vtime;
 	else
@@ -25,7 +26,7 @@ __noinline int charge(struct task_state *t __arg_nonnull, u32 cpu, u64 now)
 	struct cpu_state *c = cpu_at(cpu);
 	u64 ran;
 
-	if (!c || !g || !tally || !stats)
+	if (!g || !tally || !stats)
 		return 0;
 	ran = time_delta(now, c->charged_at);
 	c->charged_at = now;
@@ -67,7 +68,7 @@ __noinline int begin_slice(struct task_struct *p __arg_trusted, struct task_stat
 	u64 slice;
 	s32 left;
 
-	if (!plan || !shard || !g || !c)
+	if (!plan || !g)
 		return 0;
 	class = class_of(plan, t->class);
 	slice = t->slice ?: class->slice_ns;
@@ -82,7 +83,8 @@ __noinline int begin_slice(struct task_struct *p __arg_trusted, struct task_stat
 	} else if (class->order == TT_ORDER_VIRTUAL_TIME) {
 		u64 *clock = &shard->clock[BOUNDED(t->class, TT_MAX_CLASSES)];
 
-		rebase(t, shard_id, t->class, class->slice_ns);
+		if (t->clock != clock_id(shard_id, t->class))
+			rebase(t, shard_id, t->class, class->slice_ns);
 		if (t->lane != SPARE_LANE || shard->total == shard->waiting[SPARE_LANE])
 			*clock = time_before(*clock, t->vtime) ? t->vtime : *clock;
 	} else if (class->order == TT_ORDER_LEAST_SERVICE) {
@@ -117,27 +119,27 @@ __noinline int begin_slice(struct task_struct *p __arg_trusted, struct task_stat
 	return 0;
 }
 
-static __always_inline u32 wait_bucket(u64 ns)
+__noinline u32 wait_bucket(u64 ns)
 {
 	u64 scaled = ns >> (TT_WAIT_SHIFT - 2);
 	u32 octave = 0;
 
 	if (scaled < 4)
 		return 0;
+	if (scaled >= 4ULL << (TT_WAIT_BUCKETS / 4))
+		return TT_WAIT_BUCKETS - 1;
+#pragma unroll
 	for (u32 step = 16; step; step /= 2) {
-		/* Branch-free, to spare the verifier 32 paths: shift is step if scaled >= 4 <<
-		 * step. */
-		u32 shift = (((4ULL << step) - 1 - scaled) >> 63) * step;
-
-		barrier_var(shift);
-		scaled >>= shift;
-		octave += shift;
+		if (scaled >= 4ULL << step) {
+			scaled >>= step;
+			octave += step;
+		}
 	}
 	return octave * 4 + (scaled & 3);
 }
 
 /* Counts the dispatch of an ordinary task. */
-__noinline int count_dispatch(struct task_state *t __arg_nonnull, u32 cpu, u64 now)
+static __always_inline int count_dispatch(struct task_state *t, u32 cpu, u64 now)
 {
 	u64 waited = time_delta(now, t->queued_at);
 	struct tt_stats *stats = stats_of(cpu);
@@ -162,7 +164,6 @@ __noinline int count_dispatch(struct task_state *t __arg_nonnull, u32 cpu, u64 n
 	barrier_var(bucket);
 	if (bucket < TT_WAIT_BUCKETS)
 		class->waits[bucket]++;
-	else
-		class->waits[TT_WAIT_BUCKETS - 1]++;
+	
 	return 0;
 }

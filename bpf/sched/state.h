@@ -16,6 +16,9 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
+#define LOAD(x) (*(volatile typeof(x) *)&(x))
+#define STORE(x, value) (LOAD(x) = (value))
+
 #define SPARE_LANE TT_MAX_CLASSES
 #define NR_LANES (SPARE_LANE + 1)
 #define LANE_STRIDE 16
@@ -95,7 +98,8 @@ struct cpu_state {
 	bool blocked;  /* its last task left because another tenant has the core */
 	bool claimed;  /* tenant is for the task that dispatch() took, not for the present one */
 	u32 told_idle; /* the epoch whose policy knows that the CPU is free, or 0 */
-	u32 pad[5];
+	u32 attained; /* by the task, at charged_at, up to its slice */
+	u32 pad[4];
 };
 
 struct shard {
@@ -144,10 +148,7 @@ ARRAY(sched_groups, struct tt_group, TT_MAX_GROUPS, BPF_F_MMAPABLE);
 ARRAY(sched_exit, struct tt_exit, 1, BPF_F_MMAPABLE);
 ARRAY(sched_mailboxes, struct tt_mailbox, 1, BPF_F_MMAPABLE);
 ARRAY(sched_stats, struct tt_stats, 1, BPF_F_MMAPABLE);
-ARRAY(sched_cpus, struct cpu_state, 1, BPF_F_MMAPABLE);
 ARRAY(sched_alarms, struct timer_slot, 1, 0);
-ARRAY(sched_shards, struct shard, 1, BPF_F_MMAPABLE);
-ARRAY(sched_domains, struct domain_state, 1, BPF_F_MMAPABLE);
 ARRAY(sched_tallies, struct tally, 1, BPF_F_MMAPABLE);
 
 struct {
@@ -178,10 +179,7 @@ ACCESSOR(mask_at, struct mask_slot, sched_masks)
 ACCESSOR(group_at, struct tt_group, sched_groups)
 ACCESSOR(mailbox_of, struct tt_mailbox, sched_mailboxes)
 ACCESSOR(stats_of, struct tt_stats, sched_stats)
-ACCESSOR(cpu_at, struct cpu_state, sched_cpus)
 ACCESSOR(alarm_of, struct timer_slot, sched_alarms)
-ACCESSOR(shard_at, struct shard, sched_shards)
-ACCESSOR(domain_at, struct domain_state, sched_domains)
 ACCESSOR(tally_at, struct tally, sched_tallies)
 
 /* Hides a value's history from the compiler, which would otherwise drop a bound that it knows. */
@@ -193,6 +191,18 @@ ACCESSOR(tally_at, struct tally, sched_tallies)
 		barrier_var(__index);                                                              \
 		__index;                                                                           \
 	})
+
+/* What only BPF touches is in plain arrays, which take half the instructions of a map to index. */
+#define TABLE(name, type, size)                                                                    \
+	type name##_table[size] __attribute__((aligned(64)));                                      \
+	static __always_inline type *name##_at(u32 index)                                          \
+	{                                                                                          \
+		return &name##_table[BOUNDED(index, size)];                                        \
+	}
+
+TABLE(cpu, struct cpu_state, TT_MAX_CPUS)
+TABLE(domain, struct domain_state, TT_MAX_DOMAINS)
+TABLE(shard, struct shard, TT_MAX_DOMAINS * TT_MAX_ENCLAVES)
 
 #define COUNT(field)                                                                               \
 	do {                                                                                       \
@@ -226,7 +236,7 @@ static __always_inline u32 plan_index(u32 enclave)
 {
 	struct tt_enclave *e = enclave_at(enclave);
 
-	return enclave * TT_PLAN_SLOTS + (e ? READ_ONCE(e->slot) : 0);
+	return enclave * TT_PLAN_SLOTS + (e ? LOAD(e->slot) : 0);
 }
 
 static __always_inline bool is_fallback(u32 plan)
@@ -264,9 +274,23 @@ static __always_inline u32 enclave_of_cpu(u32 cpu)
 	return mailbox ? mailbox->enclave : 0;
 }
 
+/*
+ * For following pointers that no kfunc needs. At each step from a trusted pointer, the verifier
+ * searches all of the kernel's types by name, which would add seconds to loading.
+ */
+static __always_inline struct task_struct *untrusted(struct task_struct *p)
+{
+	return bpf_core_cast(p, struct task_struct);
+}
+
 static __always_inline bool may_run_on(struct task_struct *p, u32 cpu)
 {
-	return bpf_cpumask_test_cpu(cpu, p->cpus_ptr);
+	u64 bits = 0;
+
+	if (p->nr_cpus_allowed >= nr_cpus && !p->migration_disabled)
+		return true;
+	bpf_probe_read_kernel(&bits, sizeof(bits), (void *)BPF_CORE_READ(p, cpus_ptr) + cpu / 64 * 8);
+	return (bits >> (cpu % 64)) & 1;
 }
 
 static __always_inline u32 tenant_of(const struct task_state *t, const struct tt_plan *plan)

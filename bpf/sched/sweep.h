@@ -46,7 +46,7 @@ __noinline bool move_task(u32 pid, u32 from, u32 cpu, bool rescue, u64 now)
 	t = task_of(p);
 	if (bpf_iter_scx_dsq_new(&it, from, 0) || !t)
 		goto out;
-	ticket = READ_ONCE(t->ticket);
+	ticket = LOAD(t->ticket);
 	group = t->group;
 	if ((u32)ticket != from)
 		goto out;
@@ -164,7 +164,7 @@ __noinline int release_held(u32 cpu, u64 now)
 					  : 0;
 		sweep_queue(&s, HELD_QUEUES + slot);
 	}
-	WRITE_ONCE(chores.releases_due, 1);
+	STORE(chores.releases_due, 1);
 	return 0;
 }
 
@@ -173,7 +173,7 @@ __noinline int sweep_shard(struct sweep *s __arg_nonnull, u32 index, bool all_la
 	struct shard *shard = shard_at(index);
 	u32 lane;
 
-	if (!shard || shard->total <= 0)
+	if (shard->total <= 0)
 		return 0;
 	bpf_for(lane, all_lanes ? 0 : SPARE_LANE, NR_LANES) {
 		s->promote = lane == SPARE_LANE;
@@ -197,9 +197,9 @@ __noinline int sweep_domain(u32 cpu, u32 index, u64 now)
 	bool due;
 	u64 at;
 
-	if (!settings || !domain)
+	if (!settings)
 		return 0;
-	at = READ_ONCE(domain->sweep_at);
+	at = LOAD(domain->sweep_at);
 	due = !time_before(now, at);
 	domain->shifts_seen = chores.shifts;
 	if (due && __sync_val_compare_and_swap(&domain->sweep_at, at,
@@ -216,7 +216,7 @@ __noinline int sweep_domain(u32 cpu, u32 index, u64 now)
 	bpf_for(other, 0, nr_cpus) {
 		struct cpu_state *c = cpu_at(other);
 
-		if (domain_of(other) == index && c && c->own_waiting > 0 && !c->pid && other != cpu)
+		if (domain_of(other) == index && c->own_waiting > 0 && !c->pid && other != cpu)
 			sweep_queue(&s, CPU_QUEUES + other);
 	}
 	return 0;

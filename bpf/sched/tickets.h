@@ -22,15 +22,14 @@ __noinline int count_waiting(u32 queue, u32 group, s32 change)
 	if (queue >= CPU_QUEUES) {
 		struct cpu_state *c = cpu_at(queue - CPU_QUEUES);
 
-		if (c)
-			__sync_fetch_and_add(&c->own_waiting, change);
+		__sync_fetch_and_add(&c->own_waiting, change);
 		return 0;
 	}
 
 	u32 index = (queue - SHARD_QUEUES) / LANE_STRIDE, lane = BOUNDED(queue, LANE_STRIDE);
 	struct shard *shard = shard_at(index);
 
-	if (!shard || lane >= NR_LANES)
+	if (lane >= NR_LANES)
 		return 0;
 	__sync_fetch_and_add(&shard->waiting[lane], change);
 	__sync_fetch_and_add(&shard->total, change);
@@ -72,5 +71,5 @@ static __always_inline bool is_lane(u32 queue, u32 enclave, u32 lane)
 static __always_inline s32 waiting_in(struct shard *shard, u32 lane)
 {
 	lane = BOUNDED(lane, LANE_STRIDE);
-	return lane < NR_LANES ? READ_ONCE(shard->waiting[lane]) : 0;
+	return lane < NR_LANES ? LOAD(shard->waiting[lane]) : 0;
 }

@@ -11,7 +11,7 @@
 
 static __always_inline bool is_staged(struct tt_stage *stage)
 {
-	return READ_ONCE(stage->head) != stage->tail;
+	return LOAD(stage->head) != stage->tail;
 }
 
 static __always_inline u32 judge(struct task_struct *p, struct task_state *t, u64 ticket,
@@ -42,10 +42,10 @@ __noinline u32 carry_out(struct tt_txn *txn __arg_nonnull, u32 enclave, u32 plan
 	if (!p)
 		return outcome;
 	t = task_of(p);
-	ticket = t ? READ_ONCE(t->ticket) : 0;
+	ticket = t ? LOAD(t->ticket) : 0;
 	if (!t || !plan || !is_lane(ticket, enclave, plan->engine_class))
 		goto release;
-	if (bpf_iter_scx_dsq_new(&it, (u32)ticket, 0) || READ_ONCE(t->ticket) != ticket)
+	if (bpf_iter_scx_dsq_new(&it, (u32)ticket, 0) || LOAD(t->ticket) != ticket)
 		goto destroy;
 	outcome = judge(p, t, ticket, txn, enclave, plan);
 	if (outcome != TT_COMMITTED)
@@ -86,7 +86,7 @@ __noinline u32 take_staged(u32 cpu, u32 enclave, u32 plan_id, bool now)
 	struct shard *shard = shard_at(shard_index(domain_of(cpu), enclave));
 	struct tt_stage *stage;
 
-	if (!mailbox || !shard || !e || !plan || !stats || !c)
+	if (!mailbox || !e || !plan || !stats)
 		return NOTHING_STAGED;
 	stage = now ? &mailbox->now : &mailbox->next;
 	bpf_repeat(TT_STAGE_DEPTH) {
@@ -99,7 +99,7 @@ __noinline u32 take_staged(u32 cpu, u32 enclave, u32 plan_id, bool now)
 		txn = stage->txns[BOUNDED(stage->tail, TT_STAGE_DEPTH)];
 		txn.cpu = cpu;
 		if (txn.epoch != plan->epoch) {
-			WRITE_ONCE(stage->tail, stage->tail + 1);
+			STORE(stage->tail, stage->tail + 1);
 			continue;
 		}
 		outcome = carry_out(&txn, enclave, plan_id, now);
@@ -109,7 +109,7 @@ __noinline u32 take_staged(u32 cpu, u32 enclave, u32 plan_id, bool now)
 			scx_bpf_kick_cpu(cpu, 0);
 			return PENDING;
 		}
-		WRITE_ONCE(stage->tail, stage->tail + 1);
+		STORE(stage->tail, stage->tail + 1);
 		emit(enclave, TT_EVENT_OUTCOME | outcome << 8, cpu, txn.pid, txn.seq);
 		c->told_idle = 0;
 		if (outcome == TT_COMMITTED) {
@@ -134,7 +134,7 @@ __noinline int report_idle(u32 cpu, u32 enclave, u32 epoch, bool owed)
 	struct tt_mailbox *mailbox = mailbox_of(cpu);
 	struct cpu_state *c = cpu_at(cpu);
 
-	if (!mailbox || !c)
+	if (!mailbox)
 		return 0;
 	/* The host stages and then reads this flag; we set it and then look at the stages. */
 	__sync_lock_test_and_set(&mailbox->idle, 1);

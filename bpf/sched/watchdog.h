@@ -78,12 +78,12 @@ __noinline bool await_engine(u32 cpu, u32 enclave, u32 lane, u64 now)
 
 	if (!e || !settings)
 		return false;
-	since = READ_ONCE(e->owed_since);
+	since = LOAD(e->owed_since);
 	bpf_for(domain, 0, nr_domains) {
 		u32 index = shard_index(domain, enclave);
 		struct shard *shard = shard_at(index);
 
-		if (!shard || waiting_in(shard, lane) <= 0)
+		if (waiting_in(shard, lane) <= 0)
 			continue;
 		waiting = true;
 		if (!since || time_delta(now, since) < settings->deadline_ns)

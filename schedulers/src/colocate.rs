@@ -15,7 +15,7 @@ params! {
         target: Span = Span::micros(50),
         /// How often the delay is measured.
         interval: Span = Span::millis(5),
-        /// How long a service's request runs before a newer one may preempt it.
+        /// The longest that a service's new request waits behind any one other.
         slice: Span = Span::micros(30) => SLICE_RANGE,
     }
 }

@@ -40,7 +40,7 @@ impl Policy for Fifo {
                 self.cpus = cpus.iter().map(|cpu| (cpu.id, (true, Vec::new()))).collect();
                 out.plan(Plan::new([Class::new("fifo", Order::Transactions, self.params.slice)]));
             }
-            Event::Runnable(task) => self.queue.push_back(*task),
+            Event::Runnable(task) => self.queue.push_back(task.clone()),
             Event::Committed(ticket, cpu) | Event::Refused(ticket, cpu, _) => {
                 let (busy, staged) = self.cpus.entry(*cpu).or_default();
                 staged.retain(|task| task.ticket != *ticket);
@@ -50,7 +50,7 @@ impl Policy for Fifo {
                 self.cpus.entry(*cpu).or_default().0 = false;
                 // Take back a task that is staged behind another. The slower CPU finds it stale.
                 let mut others = self.cpus.values_mut().filter(|(busy, _)| *busy);
-                let spare = others.find_map(|(_, staged)| staged.pop_if(|t| t.cpus.contains(*cpu)));
+                let spare = others.find_map(|(_, staged)| staged.pop_if(|t| t.may_run_on(*cpu)));
                 spare.into_iter().for_each(|task| self.queue.push_front(task));
             }
             _ => {}
@@ -59,10 +59,10 @@ impl Policy for Fifo {
 
     fn decide(&mut self, _now: Time, out: &mut Decisions<Sched>) {
         // Idle CPUs first, then one more task to each CPU in turn.
-        for depth in 0..=self.params.prestage {
+        for depth in 0..self.queue.len().min(self.params.prestage) + 1 {
             for (cpu, (busy, staged)) in &mut self.cpus {
                 if usize::from(*busy) + staged.len() <= depth
-                    && let Some(first) = self.queue.iter().position(|t| t.cpus.contains(*cpu))
+                    && let Some(first) = self.queue.iter().position(|t| t.may_run_on(*cpu))
                     && let Some(task) = self.queue.remove(first)
                 {
                     out.run(Txn::next(&task, *cpu));

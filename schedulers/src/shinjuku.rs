@@ -10,7 +10,7 @@ use trimtab_policy::{Decisions, Policy, Span, Time, params};
 params! {
     /// Settings of [`Shinjuku`].
     pub struct Params {
-        /// How long a request runs before a newer one may preempt it.
+        /// The longest that a new request waits behind any one other.
         slice: Span = Span::micros(30) => SLICE_RANGE,
     }
 }

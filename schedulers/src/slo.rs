@@ -12,7 +12,7 @@ params! {
         batch: Patterns = Patterns::default(),
         /// Other cgroups whose threads may claim the latency class by a hint.
         may_claim_latency: Patterns = Patterns::default(),
-        /// How long a latency request runs before a newer one may preempt it.
+        /// The longest that a new latency request waits behind any one other.
         latency_slice: Span = Span::micros(100) => SLICE_RANGE,
         /// How long a normal or batch task runs while others of its class wait.
         slice: Span = Span::millis(3) => SLICE_RANGE,

@@ -42,7 +42,7 @@ impl Core {
     }
 
     fn suits(&self, task: &Task) -> bool {
-        self.cpus.keys().any(|cpu| task.cpus.contains(*cpu))
+        self.cpus.keys().any(|cpu| task.may_run_on(*cpu))
     }
 }
 
@@ -74,7 +74,7 @@ impl Tableau {
         self.tenants.retain(|_, tenant| !rested(tenant));
         let least = self.tenants.values().map(|tenant| tenant.core_time).min().unwrap_or_default();
         let new = || Tenant { core_time: least, served: now, waiting: VecDeque::new() };
-        self.tenants.entry(task.tenant).or_insert_with(new).waiting.push_back(*task);
+        self.tenants.entry(task.tenant).or_insert_with(new).waiting.push_back(task.clone());
     }
 
     fn set_busy(&mut self, cpu: CpuId, busy: bool) {
@@ -159,11 +159,11 @@ impl Policy for Tableau {
             // A new turn also rotates the owner's own tasks.
             let open = core.cpus.iter_mut().filter(|(_, busy)| turn_over || !**busy);
             out.run_group(open.filter_map(|(cpu, busy)| {
-                let first = tenant.waiting.iter().position(|task| task.cpus.contains(*cpu))?;
+                let first = tenant.waiting.iter().position(|task| task.may_run_on(*cpu))?;
                 let task = tenant.waiting.remove(first)?;
                 (*busy, tenant.served) = (true, now);
-                self.staged.push(task);
-                Some(Txn::now(&task, *cpu))
+                self.staged.push(task.clone());
+Some(Txn::now(&task, *cpu))
             }));
         }
         if self.tenants.values().any(|tenant| !tenant.waiting.is_empty()) {

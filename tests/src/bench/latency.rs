@@ -70,6 +70,7 @@ pub fn targets() {
         "Wave's mix at 150% load, instruction-counted",
         &["Scheduler", "Requests/s", "Against EEVDF", "Long ones finished"],
     );
+    // The warm-up lets the workers fill with long requests, as they then stay.
     let mut kernel = None;
     for scheduler in [EEVDF, "fair", "shinjuku", SLO, "fifo"] {
         let cells = |report: Report| {
@@ -81,7 +82,7 @@ pub fn targets() {
                 report.long_finished.to_string(),
             ]
         };
-        table.row(label(scheduler), under(scheduler, || mix(scheduler, "--load 1.5")).map(cells));
+        table.row(label(scheduler), under(scheduler, || mix(scheduler, "--load 1.5 --warm-up 1.5")).map(cells));
     }
 }
 

@@ -84,7 +84,7 @@ impl Policy for Puppet {
             }
             // Gathers a number of wake-ups, and runs them in their order or against it.
             (act @ ("forwards" | "backwards"), Event::Runnable(task)) => {
-                self.held.push(*task);
+                self.held.push(task.clone());
                 if !task.woke {
                     self.held.pop().iter().for_each(|task| out.run(Txn::next(task, self.cpu)));
                 } else if self.held.len() == self.params.number as usize {

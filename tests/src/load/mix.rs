@@ -12,7 +12,6 @@ use trimtab_hint::{Class, Hints};
 use super::{Latency, Work, become_realtime, now, sleep_until, small_thread};
 
 const WORKERS: usize = 64;
-const WARM_UP_NS: u64 = 100_000_000;
 const DRAIN_NS: u64 = 500_000_000;
 
 #[derive(clap::Args)]
@@ -22,6 +21,9 @@ pub struct Args {
     pub load: f64,
     #[arg(long, default_value_t = 3.0)]
     pub seconds: f64,
+    /// Seconds of arrivals before those that count.
+    #[arg(long, default_value_t = 0.1)]
+    pub warm_up: f64,
     #[arg(long, default_value_t = 10)]
     pub short_us: u64,
     #[arg(long, default_value_t = 10_000)]
@@ -96,7 +98,8 @@ fn arrivals(args: &Args, length: u64) -> Vec<Request> {
 /// The workers go on until the process exits.
 pub fn run(args: &Args) -> Report {
     static TAKEN: AtomicUsize = AtomicUsize::new(0);
-    let length = WARM_UP_NS + (args.seconds * 1e9) as u64;
+    let warm_up = (args.warm_up * 1e9) as u64;
+    let length = warm_up + (args.seconds * 1e9) as u64;
     let requests: &[Request] = arrivals(args, length).leak();
     let hints: Option<&Hints> =
         args.hints.then(|| &*Box::leak(Box::new(Hints::connect().expect("a daemon"))));
@@ -143,12 +146,12 @@ pub fn run(args: &Args) -> Report {
     let latency = |long| {
         requests
             .iter()
-            .filter(|request| request.due >= WARM_UP_NS && request.long == long)
+            .filter(|request| request.due >= warm_up && request.long == long)
             .map(|request| done(request) - (start + request.due))
             .collect()
     };
     let in_time =
-        || requests.iter().filter(|request| (start + WARM_UP_NS..end).contains(&done(request)));
+        || requests.iter().filter(|request| (start + warm_up..end).contains(&done(request)));
     Report {
         short: latency(false),
         long: latency(true),

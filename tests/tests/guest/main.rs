@@ -1,1 +1,30 @@
-fn main() {}
+//! Tests that run in a guest, one at a time and many to a boot. scripts/test.sh says which modules
+//! run on which kernels and machines. They judge by what the kernel or the workload reports.
+
+mod basics;
+mod cgroups;
+mod enclaves;
+mod engine;
+mod faults;
+mod large;
+mod old_kernel;
+mod outside;
+mod policies;
+mod swap;
+mod systemd;
+mod tools;
+mod topology;
+
+use trimtab_tests::guest::Process;
+
+const POLICIES: [&str; 6] = ["fair", "fifo", "shinjuku", "slo", "colocate", "tableau"];
+
+fn spin(args: &str) -> Process {
+    Process::ready(&format!("trimtab-load spin {args}"))
+}
+
+#[track_caller]
+fn assert_near(what: &str, measured: f64, expected: f64, tolerance: f64) {
+    println!("{what}: {measured:.3}");
+    assert!((measured - expected).abs() <= tolerance, "{what} is {measured:.3}, not {expected} ± {tolerance}");
+}

@@ -71,7 +71,7 @@ impl Candidate {
                 return Err(PlanError::Missing.into());
             };
             plan.check(&cpus.iter().map(|cpu| cpu.id).collect())?;
-            Ok((driver, plan.clone()))
+            Ok((driver, Plan::clone(plan)))
         };
         let (driver, plan) = judge().with_context(|| choice.policy.clone())?;
 

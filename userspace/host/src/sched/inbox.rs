@@ -1,10 +1,10 @@
 //! Reads an enclave's events from BPF: the ring, and the listing that a briefing begins with.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io::Read;
 use std::mem::{MaybeUninit, offset_of};
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Mutex};
 
 use libbpf_rs::{RingBuffer, RingBufferBuilder};
@@ -19,6 +19,7 @@ use crate::{Doing, Result, lock};
 
 /// The most records in one read, so that busy CPUs cannot keep the engine reading for ever.
 const BATCH: usize = TT_EVENT_RING_BYTES as usize / size_of::<tt_event>();
+const AFFINITIES_KEPT: usize = 4096;
 const DOORBELL: u64 = u64::MAX;
 
 pub fn refusal(outcome: tt_outcome) -> Option<Refusal> {
@@ -30,14 +31,39 @@ pub fn refusal(outcome: tt_outcome) -> Option<Refusal> {
     }
 }
 
-fn decode(bytes: &[u8], enclave: &CpuSet) -> Option<Event> {
+/// Makes events of BPF's records.
+struct Decoder {
+    enclave: CpuSet,
+    /// The affinities seen lately, so that a pinned task's event allocates nothing.
+    affinities: HashSet<Arc<CpuSet>>,
+}
+
+impl Decoder {
+    fn new(enclave: &Enclave) -> Self {
+        Self { enclave: enclave.set, affinities: HashSet::new() }
+    }
+
+    fn affinity(&mut self, words: &[u8]) -> Option<Arc<CpuSet>> {
+        let cpus = CpuSet::from_words(FromBytes::read_from_bytes(words).ok()?) & self.enclave;
+        if cpus == self.enclave {
+            return None;
+        }
+        if self.affinities.len() > AFFINITIES_KEPT {
+            self.affinities.clear();
+        }
+        if !self.affinities.contains(&cpus) {
+            self.affinities.insert(Arc::new(cpus));
+        }
+        self.affinities.get(&cpus).cloned()
+    }
+
+fn decode(&mut self, bytes: &[u8]) -> Option<Event> {
     let (raw, cpus) = tt_event::read_from_prefix(bytes).ok()?;
     let (ticket, cpu) = (Ticket { task: TaskId(raw.pid), seq: raw.seq }, CpuId(raw.cpu));
     match raw.kind {
         TT_EVENT_RUNNABLE => {
             let mut task = Task::default();
-            task.cpus = FromBytes::read_from_bytes(cpus)
-                .map_or(*enclave, |words| CpuSet::from_words(words) & *enclave);
+            task.cpus = if cpus.is_empty() { None } else { self.affinity(cpus) };
             (task.ticket, task.cpu, task.weight, task.class) = (ticket, cpu, raw.weight, raw.class);
             (task.woke, task.runtime) = (raw.woke != 0, Span(raw.runtime_ns));
             (task.cgroup, task.tenant) = (CgroupId(raw.cgroup), TenantId(raw.tenant));
@@ -53,6 +79,8 @@ fn decode(bytes: &[u8], enclave: &CpuSet) -> Option<Event> {
     }
 }
 
+}
+
 pub struct Inbox {
     ring: RingBuffer<'static>,
     decoded: Arc<Mutex<Vec<Event>>>,
@@ -62,10 +90,10 @@ pub struct Inbox {
 impl Inbox {
     pub fn new(enclave: &Enclave) -> Result<Self> {
         let decoded = Arc::new(Mutex::new(Vec::new()));
-        let (sink, cpus) = (Arc::clone(&decoded), enclave.set);
+        let (sink, mut decoder) = (Arc::clone(&decoded), Decoder::new(enclave));
         let mut builder = RingBufferBuilder::new();
         let on_record = move |bytes: &[u8]| {
-            if let Some(event) = decode(bytes, &cpus) {
+            if let Some(event) = decoder.decode(bytes) {
                 lock(&sink).push(event);
             }
             0
@@ -96,7 +124,11 @@ impl Inbox {
     }
 
     /// Sleeps until BPF or the doorbell wakes us, a signal comes, or the time is up.
-    pub fn wait(&self, limit: Option<Span>) {
+    pub fn wait(&self, enclave: &Enclave, limit: Option<Span>) {
+        // BPF wakes us once until `read` clears this, and that wake-up may have come during the read.
+        if enclave.flag(offset_of!(tt_enclave, engine_awake)).load(SeqCst) != 0 {
+            return;
+        }
         let limit = limit.map(|span| Timespec {
             tv_sec: (span.0 / 1_000_000_000) as _,
             tv_nsec: (span.0 % 1_000_000_000) as _,
@@ -112,6 +144,7 @@ impl Inbox {
     /// Appends what is in the ring.
     pub fn read(&self, enclave: &Enclave, events: &mut Vec<Event>) {
         enclave.flag(offset_of!(tt_enclave, engine_awake)).store(0, SeqCst);
+        enclave.flag(offset_of!(tt_enclave, urgent)).store(0, Relaxed);
         self.ring.consume_raw_n(BATCH);
         let mut decoded = lock(&self.decoded);
         if events.is_empty() {
@@ -128,7 +161,7 @@ impl Inbox {
     pub fn brief(&self, enclave: &Enclave, events: &mut Vec<Event>) -> Result<()> {
         const RECORD: usize = size_of::<tt_pinned_event>();
         let kernel = &enclave.shared.kernel;
-        let mut tasks = Waiting::default();
+        let (mut tasks, mut decoder) = (Waiting::default(), Decoder::new(enclave));
         let mut heard = Vec::new();
         self.read(enclave, &mut heard);
         heard.clear();
@@ -148,7 +181,7 @@ impl Inbox {
             let ours = piece.chunks(RECORD).filter(|record| {
                 usize::from(record[offset_of!(tt_event, enclave)]) == enclave.index
             });
-            heard.extend(ours.filter_map(|record| decode(record, &enclave.set)));
+            heard.extend(ours.filter_map(|record| decoder.decode(record)));
             if done {
                 enclave.flag(offset_of!(tt_enclave, briefing)).store(0, SeqCst);
                 kernel.kick(&enclave.set);
@@ -177,10 +210,10 @@ impl Waiting {
             _ => return,
         };
         self.heard += 1;
-        let known = self.latest.entry(ticket.task).or_insert((ticket.seq, self.heard, task));
-        let newer = ticket.seq.wrapping_sub(known.0) as i32;
+        let known = self.latest.get(&ticket.task);
+        let newer = known.map_or(1, |(seq, _, _)| ticket.seq.wrapping_sub(*seq) as i32);
         if newer > 0 || (newer == 0 && task.is_none()) {
-            *known = (ticket.seq, self.heard, task);
+            self.latest.insert(ticket.task, (ticket.seq, self.heard, task));
         }
     }
 

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 use std::{fs, io, ptr};
 
-use libbpf_rs::skel::{OpenSkel, Skel};
+use libbpf_rs::skel::OpenSkel;
 use libbpf_rs::{Link, MapCore, MapHandle, OpenObject, PrintLevel, libbpf_sys};
 use trimtab_policy::{CpuId, CpuSet};
 use zerocopy::{FromBytes, IntoBytes};
@@ -137,7 +137,7 @@ pub struct Exit {
 
 /// The loaded program. Dropping it detaches the scheduler; no link is ever pinned.
 pub struct Program {
-    link: Option<Link>,
+    links: Vec<Link>,
     skel: SchedSkel<'static>,
     exit: Mapped<tt_exit>,
     pinned: bool,
@@ -177,13 +177,11 @@ fn describe_machine(skel: &mut OpenSchedSkel<'_>, topology: &Topology) -> libbpf
     for map in [
         &mut maps.sched_mailboxes,
         &mut maps.sched_stats,
-        &mut maps.sched_cpus,
+       
         &mut maps.sched_alarms,
     ] {
         map.set_max_entries(cpus)?;
     }
-    maps.sched_domains.set_max_entries(domains)?;
-    maps.sched_shards.set_max_entries(domains * TT_MAX_ENCLAVES)?;
     maps.sched_tallies.set_max_entries(domains * TT_MAX_GROUPS)
 }
 
@@ -214,7 +212,6 @@ impl Program {
         let topology = Topology::read()?;
         describe_machine(&mut skel, &topology)?;
         skel.progs.scx_lib_init_probe.set_autoload(false);
-        skel.progs.trimtab_brief.set_autoattach(false);
         if let Some(hints) = hints {
             skel.maps.sched_hints.reuse_fd(hints.as_fd())?;
         }
@@ -245,16 +242,18 @@ impl Program {
         };
         kernel.setting(offset_of!(tt_settings, abi_version)).store(TT_ABI_VERSION, SeqCst);
         Ok((
-            Self { link: None, exit: Mapped::new(&maps.sched_exit)?, skel, pinned: false },
+            Self { links: Vec::new(), exit: Mapped::new(&maps.sched_exit)?, skel, pinned: false },
             kernel,
             topology,
         ))
     }
 
     pub fn attach(&mut self) -> Result<()> {
-        self.skel.attach().doing("attach the scheduler's tracepoints")?;
+        for program in [&self.skel.progs.trimtab_mkdir, &self.skel.progs.trimtab_rmdir] {
+            self.links.push(program.attach().doing("attach the scheduler's tracepoints")?);
+        }
         match self.skel.maps.trimtab_ops.attach_struct_ops() {
-            Ok(link) => self.link = Some(link),
+            Ok(link) => self.links.push(link),
             Err(error) => {
                 crate::probe::require_sched_ext()?;
                 let cause = self.exit().map_or(format!("{error:#}"), |exit| exit.reason);
@@ -322,6 +321,6 @@ impl Drop for Program {
         if self.pinned {
             remove_pins();
         }
-        self.link = None;
+        self.links.clear();
     }
 }

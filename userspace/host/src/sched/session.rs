@@ -199,7 +199,7 @@ impl Session {
                         if first {
                             return Err(error);
                         }
-                        self.replies.push(Event::PlanRefused(error));
+                        self.replies.push(Event::PlanRefused(Box::new(error)));
                     }
                 },
                 Decision::Run(txn) => {
@@ -265,7 +265,7 @@ impl Link<Sched> for Session {
                 Phase::Running => self.wake,
             };
             if until != Some(Time(0)) {
-                self.inbox.wait(until.map(|until| (until - now()).max(LEAST_PAUSE)));
+                self.inbox.wait(&enclave, until.map(|until| (until - now()).max(LEAST_PAUSE)));
             }
 
             let now = now();

@@ -128,7 +128,7 @@ impl Bench {
     /// Adds a job.
     pub fn add(&mut self, job: Job) -> JobId {
         let mut task =
-            Task { weight: job.weight, cpus: job.cpus & self.all_cpus(), ..Task::default() };
+            Task { weight: job.weight, cpus: Some((job.cpus & self.all_cpus()).into()), ..Task::default() };
         task.ticket.task = TaskId(self.jobs.len() as u32);
         self.jobs.push(State {
             job,
@@ -252,7 +252,7 @@ impl Bench {
         state.task.woke = woke;
         state.waiting_since = Some(self.now);
         if self.plan.watch || self.plan.engine_class() == Some(state.task.class.into()) {
-            self.events.push(Event::Runnable(state.task));
+            self.events.push(Event::Runnable(state.task.clone()));
         }
     }
 
@@ -264,7 +264,7 @@ impl Bench {
             match decision {
                 Decision::Plan(plan) => {
                     plan.check(&self.all_cpus()).unwrap_or_else(|error| panic!("{error}"));
-                    self.plan = plan;
+                    self.plan = *plan;
                 }
                 Decision::Run(txn) if txn.linked => group.push(txn),
                 Decision::Run(txn) => {
@@ -307,7 +307,7 @@ impl Bench {
     }
 
     fn may_run(&self, state: &State, cpu: CpuId) -> bool {
-        state.task.cpus.contains(cpu)
+        state.task.may_run_on(cpu)
             && self.plan.classes[usize::from(state.task.class)]
                 .cpus
                 .is_none_or(|cpus| cpus.contains(cpu))
@@ -391,7 +391,7 @@ impl Bench {
         let class = &self.plan.classes[usize::from(job.task.class)];
         let preempts = match class.order {
             _ if job.task.class != present.task.class => class.preempts_later,
-            Order::LeastService => class.preempts_own && present.task.runtime >= class.slice,
+            Order::LeastService => class.preempts_own && present.task.runtime >= class.slice * 2,
             Order::VirtualTime => class.preempts_own,
             _ => false,
         };

@@ -7,6 +7,8 @@
 mod bench;
 mod plan;
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 pub use bench::{Bench, Job, JobId};
@@ -57,15 +59,15 @@ pub struct Ticket {
 }
 
 /// A task that waits for a CPU.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Task {
     /// What a transaction names.
     pub ticket: Ticket,
     /// Where it last ran or woke.
     pub cpu: CpuId,
-    /// The enclave's CPUs on which it may run.
-    pub cpus: CpuSet,
+    /// Where it may run, unless that is anywhere in the enclave. Tasks share their sets.
+    pub cpus: Option<Arc<CpuSet>>,
     /// From its nice value: 100 at nice 0, and about a quarter more for each step down.
     pub weight: u32,
     /// The index of its class in the plan.
@@ -78,6 +80,13 @@ pub struct Task {
     pub cgroup: CgroupId,
     /// Its tenant.
     pub tenant: TenantId,
+}
+
+impl Task {
+    /// Whether its affinity allows this CPU of the enclave.
+    pub fn may_run_on(&self, cpu: CpuId) -> bool {
+        self.cpus.as_ref().is_none_or(|cpus| cpus.contains(cpu))
+    }
 }
 
 /// A CPU and where it sits in the machine.
@@ -179,7 +188,7 @@ pub enum Event {
     /// The length of a window of [`Plan::feedback`], and each class's load in it.
     Load(Span, Vec<Load>),
     /// A revised plan was dropped, and the one before it stays in force.
-    PlanRefused(PlanError),
+    PlanRefused(Box<PlanError>),
 }
 
 /// When a transaction takes its CPU.
@@ -230,7 +239,7 @@ impl Txn {
 #[non_exhaustive]
 pub enum Decision {
     /// Replaces the enclave's plan, atomically.
-    Plan(Plan),
+    Plan(Box<Plan>),
     /// Gets exactly one [`Event::Committed`] or [`Event::Refused`] in return.
     Run(Txn),
 }
@@ -238,7 +247,7 @@ pub enum Decision {
 impl Decisions<Sched> {
     /// Replaces the plan.
     pub fn plan(&mut self, plan: Plan) {
-        self.push(Decision::Plan(plan));
+        self.push(Decision::Plan(Box::new(plan)));
     }
 
     /// Adds a transaction.
