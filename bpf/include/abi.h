@@ -257,7 +257,7 @@ struct tt_group {
 	u64 used_ns;
 	u64 active_at;
 	u64 waited_at;
-	u32 waiting;
+	u32 demand;
 	u32 contends;
 	u32 family; /* the slot whose children it competes with */
 	u32 rules_revision;

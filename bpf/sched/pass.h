@@ -5,15 +5,21 @@
  *
  * Weights. A group's vtime grows by its CPU time over its weight. One that is more than the lag
  * ahead of a sibling that wants CPU gets a penalty, which sends its tasks to the spare lane.
- * A group that wants nothing is pulled along with the others, so idleness earns no credit.
+ * A group that wants nothing soon loses its credit, so idleness earns none.
  */
 #pragma once
 
 #define BUSY_PERIOD (10 * MSEC)
 #define QUIET_PERIOD (50 * MSEC)
 #define RETIRE_AFTER SECOND
-/* A busy group still wants CPU for this long after it was last seen waiting. */
-#define HUNGER (100 * MSEC)
+/* A group's demand at the moment of a pass. */
+#define WAITING 1
+#define RUNNING 2
+/*
+ * A running group still contends for this long after it was last seen waiting: it may have stopped
+ * waiting only because its siblings are held back. After that they are let go, to find out.
+ */
+#define HUNGER SECOND
 #define MAX_LEAD SECOND
 /* How often the held tasks of a throttled group are checked for a kill or a freeze. */
 #define HELD_CHECK (50 * MSEC)
@@ -39,6 +45,7 @@ struct {
 	u64 window;
 	u64 next;
 	u64 lag;
+	u64 took;
 	u32 nr_active;
 	u32 nr_kept;
 	u32 rules_revision;
@@ -137,13 +144,14 @@ static __always_inline void refill(struct tt_group *g)
 /* Step 1: reads a group's limits, and adds its own tasks' use to it and to its ancestors. */
 __noinline int gather(u32 index)
 {
-	u32 slot, domain, waiting = 0;
+	u32 slot, domain, demand;
 	struct tt_group *g = listed(index, &slot);
 	u64 billed = 0, used;
 	bool competes = true;
 
 	if (!g)
 		return 0;
+	demand = g->demand;
 	if (slot >= FIRST_CGROUP) {
 		read_cgroup_files(g);
 		refill(g);
@@ -163,13 +171,13 @@ __noinline int gather(u32 index)
 
 		if (tally) {
 			billed += tally->used_ns;
-			waiting |= tally->waiting > 0;
+			demand |= tally->waiting > 0 ? WAITING : 0;
 		}
 	}
 	used = billed - g->billed_ns;
 	g->billed_ns = billed;
-	pass.busy |= waiting || used > pass.window / 16 || g->quota_ns;
-	if (!used && !waiting && g->held <= 0)
+	pass.busy |= (demand & WAITING) || used > pass.window / 16 || g->quota_ns;
+	if (!used && !demand && g->held <= 0)
 		return 0;
 
 	bpf_repeat(MAX_DEPTH) {
@@ -182,7 +190,7 @@ __noinline int gather(u32 index)
 		above->active_at = pass.now;
 		if (competes) {
 			above->used_ns += used;
-			above->waiting |= waiting;
+			above->demand |= demand;
 		}
 		/* An enclave's tasks do not contend with those above its root. */
 		if (above->family != above->parent)
@@ -195,6 +203,21 @@ __noinline int gather(u32 index)
 static __always_inline u64 later(u64 a, u64 b)
 {
 	return time_before(a, b) ? b : a;
+}
+
+/* Whether an ancestor's quota is what keeps the group's tasks from asking for CPU. */
+__noinline bool held_from_above(u32 cap)
+{
+	bpf_repeat(MAX_DEPTH) {
+		struct tt_group *above = group_at(cap);
+
+		if (!cap || !above)
+			break;
+		if (above->held > 0)
+			return true;
+		cap = cap_above(above);
+	}
+	return false;
 }
 
 /* Step 2: advances a group's vtime, and finds the extremes among its siblings. */
@@ -210,13 +233,17 @@ __noinline int advance(u32 index)
 		g->vtime = family->clock;
 	}
 	g->vtime += g->used_ns * 100 / MAX(g->weight, 1);
-	if (g->waiting)
+	/* Its standing must outlast a throttled stretch, or weights would not divide a quota. */
+	if (g->contends && held_from_above(cap_above(g)) &&
+	    time_delta(pass.now, g->active_at) < RETIRE_AFTER / 2)
+		g->demand |= WAITING;
+	if (g->demand & WAITING)
 		g->waited_at = pass.now;
-	g->contends = g->waiting || (time_delta(pass.now, g->waited_at) < HUNGER &&
-				     g->used_ns >= pass.window / 2);
+	g->contends = g->demand && time_delta(pass.now, g->waited_at) < HUNGER;
 
 	family->most = later(later(family->most, family->clock), g->vtime);
-	if (g->waiting && (!family->least_weight || time_before(g->vtime, family->least_waiting))) {
+	if ((g->demand & WAITING) &&
+	    (!family->least_weight || time_before(g->vtime, family->least_waiting))) {
 		family->least_waiting = g->vtime;
 		family->least_weight = MAX(g->weight, 1);
 	}
@@ -233,10 +260,12 @@ __noinline int settle(u32 index)
 	if (!g || !family)
 		return 0;
 	family->clock = family->least_weight ? family->least_waiting : family->most;
-	/* Enough credit to keep the others in the spare lane while it has the CPUs that it can use.
-	 */
-	if (g->contends && family->least_weight)
-		credit = 2 * pass.lag * 100 / family->least_weight;
+	/* Enough to keep the others in the spare lane while it has all the CPUs it can use. */
+	if (family->least_weight)
+		credit = (2 * pass.lag + pass.window) * 100 / family->least_weight;
+	/* Not all at once: a pass can catch a busy group's only task between a queue and a CPU. */
+	if (!g->contends)
+		credit = MIN(credit, time_delta(family->clock, g->vtime)) / 2;
 	g->vtime = later(g->vtime, family->clock - credit);
 	if (g->contends && (!family->floor || time_before(g->vtime, family->floor)))
 		family->floor = g->vtime ?: 1;
@@ -315,7 +344,7 @@ __noinline int publish(u32 index)
 		if (throttled && time_before(g->period_end, pass.next))
 			pass.next = g->period_end;
 	}
-	g->used_ns = g->waiting = 0;
+	g->used_ns = g->demand = 0;
 	family->least_weight = family->floor = 0;
 	family->most = family->clock;
 
@@ -394,6 +423,12 @@ static int run_pass(void *map, u32 *key, struct timer_slot *alarm)
 			break;
 		follow(slot);
 	}
+	bpf_for(i, 0, nr_cpus) {
+		struct tt_group *g = group_at(cpu_at(i)->group);
+
+		if (g && cpu_at(i)->pid)
+			g->demand |= RUNNING;
+	}
 	bpf_for(i, 0, TT_MAX_GROUPS) {
 		if (i >= pass.nr_active)
 			break;
@@ -416,9 +451,12 @@ static int run_pass(void *map, u32 *key, struct timer_slot *alarm)
 	if (chores.releases_due)
 		summon_for_chores();
 
-	/* However many groups are active, the pass takes about a twentieth of one CPU at most. */
+	/* With many groups, passes spread out to take a twentieth of a CPU. One slow pass is noise.
+	 */
 	took = time_delta(scx_bpf_now(), now);
 	now = pass.busy ? MAX(time_delta(pass.next, now), MSEC) : QUIET_PERIOD;
-	bpf_timer_start(&alarm->timer, MAX(now, MIN(20 * took, 2 * QUIET_PERIOD)), 0);
+	bpf_timer_start(&alarm->timer, MAX(now, MIN(20 * MIN(took, pass.took), 2 * QUIET_PERIOD)),
+			0);
+	pass.took = took;
 	return 0;
 }

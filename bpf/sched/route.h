@@ -140,6 +140,12 @@ __noinline u32 relocate(struct task_struct *p __arg_trusted, struct task_route *
 	return starved ? r->class : SPARE_LANE;
 }
 
+/* The kernel's own work for a CPU, such as softirqs, cannot wait for a policy. */
+static __always_inline bool is_cpu_kthread(struct task_struct *p)
+{
+	return (p->flags & PF_KTHREAD) && p->nr_cpus_allowed == 1;
+}
+
 /* Fills in the route of a task that is on r->cpu. */
 __noinline int find_route(struct task_struct *p __arg_trusted, struct task_state *t __arg_nonnull,
 			  struct task_route *r __arg_nonnull, u64 now)
@@ -157,7 +163,7 @@ __noinline int find_route(struct task_struct *p __arg_trusted, struct task_state
 	r->lane = OWN_LANE;
 	r->queue = CPU_QUEUES + r->cpu;
 	r->class = 0;
-	if (!plan || !g || t->own)
+	if (!plan || !g || t->own || is_cpu_kthread(p))
 		return 0;
 	r->class = class_for(p, t, plan);
 	class = class_of(plan, r->class);
@@ -261,8 +267,8 @@ __noinline s32 find_victim(struct task_struct *p __arg_trusted, struct task_rout
 		struct tt_class *class = class_of(plan, r->class);
 		struct cpu_state *c = cpu_at(cpu);
 
-		if (class_has_cpu(class, cpu) &&
-		    preempt_time(c, r, class, enclave, now) == now && may_run_on(p, cpu))
+		if (class_has_cpu(class, cpu) && preempt_time(c, r, class, enclave, now) == now &&
+		    may_run_on(p, cpu))
 			return cpu;
 		place = &places[BOUNDED(cpu, TT_MAX_CPUS)];
 		cpu = place->next;

@@ -25,11 +25,6 @@ char _license[] SEC("license") = "GPL";
 /* Tasks skip the queues only while the CPU still gets to its queues this often. */
 #define SHORTCUT_LIMIT (10 * MSEC)
 
-static __always_inline bool is_cpu_kthread(struct task_struct *p)
-{
-	return (p->flags & PF_KTHREAD) && p->nr_cpus_allowed == 1;
-}
-
 s32 BPF_STRUCT_OPS(trimtab_select_cpu, struct task_struct *p, s32 prev_cpu, u64 wake_flags)
 {
 	struct task_route r = {.cpu = prev_cpu};
@@ -66,7 +61,6 @@ s32 BPF_STRUCT_OPS(trimtab_select_cpu, struct task_struct *p, s32 prev_cpu, u64 
 	return cpu >= 0 ? cpu : r.cpu;
 }
 
-
 /* The flags with which one of our own threads goes straight to its CPU. */
 static __always_inline u64 own_flags(struct cpu_state *c)
 {
@@ -75,13 +69,15 @@ static __always_inline u64 own_flags(struct cpu_state *c)
 
 	if (!plan || !e || !c->pid || c->lane != plan->engine_class || plan->prompt || e->urgent)
 		return SCX_ENQ_PREEMPT;
-	/* An engine that only tops up a stage gains nothing by stopping the task that it just chose. */
+	/* An engine that only tops up a stage gains nothing by stopping the task that it just
+	 * chose. */
 	return SCX_ENQ_HEAD;
 }
 
 /* The flags with which a waking task goes straight to its CPU, or -1 if it must queue. */
-static __always_inline s64 shortcut(struct task_struct *p, struct task_state *t, struct task_route *r,
-				    struct tt_plan *plan, u32 cpu, bool idle, u64 now)
+static __always_inline s64 shortcut(struct task_struct *p, struct task_state *t,
+				    struct task_route *r, struct tt_plan *plan, u32 cpu, bool idle,
+				    u64 now)
 {
 	struct tt_class *class = class_of(plan, r->class);
 	struct cpu_state *c = cpu_at(cpu);
@@ -93,7 +89,8 @@ static __always_inline s64 shortcut(struct task_struct *p, struct task_state *t,
 		return -1;
 	if (is_cpu_kthread(p))
 		return 0;
-	if (r->cpu != cpu || r->lane == OWN_LANE || r->lane == plan->engine_class || plan->exclusive)
+	if (r->cpu != cpu || r->lane == OWN_LANE || r->lane == plan->engine_class ||
+	    plan->exclusive)
 		return -1;
 	if (idle)
 		return 0;

@@ -104,6 +104,7 @@ __noinline int begin_slice(struct task_struct *p __arg_trusted, struct task_stat
 	}
 
 	c->pid = p->pid;
+	c->group = t->group;
 	c->weight = p->scx.weight;
 	c->enclave = t->enclave;
 	c->class = t->class;
@@ -164,6 +165,6 @@ static __always_inline int count_dispatch(struct task_state *t, u32 cpu, u64 now
 	barrier_var(bucket);
 	if (bucket < TT_WAIT_BUCKETS)
 		class->waits[bucket]++;
-	
+
 	return 0;
 }

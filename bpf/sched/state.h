@@ -98,8 +98,9 @@ struct cpu_state {
 	bool blocked;  /* its last task left because another tenant has the core */
 	bool claimed;  /* tenant is for the task that dispatch() took, not for the present one */
 	u32 told_idle; /* the epoch whose policy knows that the CPU is free, or 0 */
-	u32 attained; /* by the task, at charged_at, up to its slice */
-	u32 pad[4];
+	u32 attained;  /* by the task, at charged_at, up to its slice */
+	u32 group;
+	u32 pad[3];
 };
 
 struct shard {
@@ -202,7 +203,7 @@ ACCESSOR(tally_at, struct tally, sched_tallies)
 
 TABLE(cpu, struct cpu_state, TT_MAX_CPUS)
 TABLE(domain, struct domain_state, TT_MAX_DOMAINS)
-TABLE(shard, struct shard, TT_MAX_DOMAINS * TT_MAX_ENCLAVES)
+TABLE(shard, struct shard, TT_MAX_DOMAINS *TT_MAX_ENCLAVES)
 
 #define COUNT(field)                                                                               \
 	do {                                                                                       \
@@ -289,7 +290,8 @@ static __always_inline bool may_run_on(struct task_struct *p, u32 cpu)
 
 	if (p->nr_cpus_allowed >= nr_cpus && !p->migration_disabled)
 		return true;
-	bpf_probe_read_kernel(&bits, sizeof(bits), (void *)BPF_CORE_READ(p, cpus_ptr) + cpu / 64 * 8);
+	bpf_probe_read_kernel(&bits, sizeof(bits),
+			      (void *)BPF_CORE_READ(p, cpus_ptr) + cpu / 64 * 8);
 	return (bits >> (cpu % 64)) & 1;
 }
 

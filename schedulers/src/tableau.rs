@@ -163,7 +163,7 @@ impl Policy for Tableau {
                 let task = tenant.waiting.remove(first)?;
                 (*busy, tenant.served) = (true, now);
                 self.staged.push(task.clone());
-Some(Txn::now(&task, *cpu))
+                Some(Txn::now(&task, *cpu))
             }));
         }
         if self.tenants.values().any(|tenant| !tenant.waiting.is_empty()) {

@@ -8,7 +8,7 @@ use rustix::process::{Pid, Signal};
 use serde::de::DeserializeOwned;
 
 /// Emulation on a busy machine is slow. Only a failing test ever waits this long.
-const PATIENCE: Duration = Duration::from_secs(120);
+const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Stops a test or a benchmark from changing a real host.
 pub fn require_guest() {

@@ -82,7 +82,10 @@ pub fn targets() {
                 report.long_finished.to_string(),
             ]
         };
-        table.row(label(scheduler), under(scheduler, || mix(scheduler, "--load 1.5 --warm-up 1.5")).map(cells));
+        table.row(
+            label(scheduler),
+            under(scheduler, || mix(scheduler, "--load 1.5 --warm-up 1.5")).map(cells),
+        );
     }
 }
 

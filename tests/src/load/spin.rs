@@ -48,6 +48,7 @@ pub struct Report {
 }
 
 static STOP: AtomicBool = AtomicBool::new(false);
+static STARTED: AtomicU64 = AtomicU64::new(0);
 static CPUS: AtomicU64 = AtomicU64::new(0);
 
 extern "C" fn on_term(_: libc::c_int) {
@@ -71,6 +72,9 @@ fn spin(args: &Args, work: Work, hints: Option<&Hints>, all_made: &Barrier) -> [
     rustix::process::setpriority_process(Some(rustix::thread::gettid()), args.nice)
         .expect("a nice value");
     all_made.wait();
+    if STARTED.fetch_add(1, Relaxed) + 1 == args.threads as u64 {
+        println!("ready");
+    }
     if args.realtime {
         become_realtime();
     }
@@ -94,7 +98,7 @@ fn spin(args: &Args, work: Work, hints: Option<&Hints>, all_made: &Barrier) -> [
     gaps
 }
 
-/// Prints "ready" once every thread is made.
+/// Prints "ready" once every thread has begun.
 pub fn run(args: &Args) -> Report {
     // SAFETY: the handler only stores to an atomic.
     unsafe { libc::signal(libc::SIGTERM, on_term as *const () as libc::sighandler_t) };
@@ -105,7 +109,6 @@ pub fn run(args: &Args) -> Report {
         small_thread(move || spin(&args, work, hints.as_deref(), &all_made))
     };
     let threads: Vec<_> = (0..args.threads).map(start).collect();
-    println!("ready");
     all_made.wait();
     let gaps: Vec<[u64; 3]> =
         threads.into_iter().map(|thread| thread.join().expect("no panic")).collect();

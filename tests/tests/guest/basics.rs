@@ -5,9 +5,19 @@ use trimtab_tests::guest::{self, sh};
 
 /// Each kind of stressor must finish its share of operations, which needs all of them to be run.
 fn stress() {
-    let report = sh("stress-ng --cpu 2 --cpu-method int64 --fork 2 --switch 2 --timeout 4 --metrics-brief 2>&1").ok();
+    let report = sh(
+        "stress-ng --cpu 2 --cpu-method int64 --fork 2 --switch 2 --timeout 4 --metrics-brief 2>&1",
+    )
+    .ok();
     for stressor in ["cpu", "fork", "switch"] {
-        let operations = report.lines().find_map(|line| line.split_once(&format!("] {stressor} "))?.1.split_whitespace().next()?.parse::<u64>().ok());
+        let operations = report.lines().find_map(|line| {
+            line.split_once(&format!("] {stressor} "))?
+                .1
+                .split_whitespace()
+                .next()?
+                .parse::<u64>()
+                .ok()
+        });
         assert!(operations > Some(0), "{report}");
     }
 }
@@ -30,11 +40,13 @@ fn fifo_makes_its_own_decisions_under_stress() {
     let daemon = Daemon::start("fifo");
     let counts = || {
         let status = daemon.status();
-        ["/transactions/committed", "/fallback_dispatches", "/plan_dispatches", "/rescues"].map(|pointer| status.pointer(pointer).unwrap().as_f64().unwrap())
+        ["/transactions/committed", "/fallback_dispatches", "/plan_dispatches", "/rescues"]
+            .map(|pointer| status.pointer(pointer).unwrap().as_f64().unwrap())
     };
     let before = counts();
     stress();
-    let grown: Vec<f64> = counts().iter().zip(before).map(|(after, before)| after - before).collect();
+    let grown: Vec<f64> =
+        counts().iter().zip(before).map(|(after, before)| after - before).collect();
     println!("committed, fallback, plan, rescued: {grown:?}");
     assert!(grown[0] > 100.0 && grown[0] >= 0.95 * grown.iter().sum::<f64>(), "{grown:?}");
     daemon.finish();

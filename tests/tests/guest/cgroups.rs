@@ -14,26 +14,52 @@ const BUSY: &str = "--cpus 1 --burst-us 500";
 
 #[test]
 fn weights_and_a_cap_hold_under_every_policy_and_across_swaps() {
-    let (light, heavy) = (Cgroup::new("light").with("cpu.weight", "100"), Cgroup::new("heavy").with("cpu.weight", "300"));
+    let (light, heavy) = (
+        Cgroup::new("light").with("cpu.weight", "100"),
+        Cgroup::new("heavy").with("cpu.weight", "300"),
+    );
     let daemon = Daemon::start("fair");
     let capped = Cgroup::new("capped").with("cpu.max", "20000 100000");
     // The lighter group has more threads, so that sharing by task would get it wrong.
-    let _tasks = [light.spin(&format!("{BUSY} --threads 3")), heavy.spin(BUSY), capped.spin("--cpus 0 --threads 2")];
+    let _tasks = [
+        light.spin(&format!("{BUSY} --threads 3")),
+        heavy.spin(BUSY),
+        capped.spin("--cpus 0 --threads 2"),
+    ];
     for policy in POLICIES {
         daemon.swap(policy).ok();
         let [light, heavy, capped] = rates(3.0, || [&light, &heavy, &capped].map(Cgroup::usage));
-        assert_near(&format!("the heavy group's share under {policy}"), heavy / (light + heavy), 0.75, 0.06);
+        assert_near(
+            &format!("the heavy group's share under {policy}"),
+            heavy / (light + heavy),
+            0.75,
+            0.06,
+        );
         assert_near(&format!("the capped group's use under {policy}"), capped, 0.2, 0.03);
         assert!(light + heavy > 0.6, "weights left the CPU idle under {policy}: {light} + {heavy}");
     }
     let why = sh("trimtab why capped; trimtab why light").ok();
-    assert!(why.contains("cpu.max of capped allows 20ms in 100ms") && why.contains("its cpu.weight of 100"), "{why}");
+    assert!(
+        why.contains("cpu.max of capped allows 20ms in 100ms")
+            && why.contains("its cpu.weight of 100"),
+        "{why}"
+    );
     assert!(daemon.count("/throttled") > 0 && daemon.count("/deferred") > 0);
 
     // The periods' figures, which stand in for those that cpu.stat stops counting.
-    let slot = |slot: u8| sh(&format!("bpftool -j map lookup pinned /sys/fs/bpf/trimtab/sched_groups key {slot} 0 0 0")).json::<Value>()["formatted"]["value"].take();
+    let slot = |slot: u8| {
+        sh(&format!(
+            "bpftool -j map lookup pinned /sys/fs/bpf/trimtab/sched_groups key {slot} 0 0 0"
+        ))
+        .json::<Value>()["formatted"]["value"]
+            .take()
+    };
     let group = (0..32).map(slot).find(|group| group["quota_ns"] == 20_000_000).unwrap();
-    assert!(group["nr_throttled"].as_u64() > Some(100) && group["throttled_ns"].as_u64() > Some(5_000_000_000), "{group}");
+    assert!(
+        group["nr_throttled"].as_u64() > Some(100)
+            && group["throttled_ns"].as_u64() > Some(5_000_000_000),
+        "{group}"
+    );
     daemon.finish();
 }
 
@@ -41,7 +67,10 @@ fn weights_and_a_cap_hold_under_every_policy_and_across_swaps() {
 fn nested_weights_and_caps_hold_and_follow_changes() {
     let daemon = Daemon::start("fair");
     let (parent, other) = (Cgroup::new("parent"), Cgroup::new("other"));
-    let (small, big) = (Cgroup::new("parent/small").with("cpu.weight", "50"), Cgroup::new("parent/big").with("cpu.weight", "150"));
+    let (small, big) = (
+        Cgroup::new("parent/small").with("cpu.weight", "50"),
+        Cgroup::new("parent/big").with("cpu.weight", "150"),
+    );
     let tasks = [small.spin(&format!("{BUSY} --threads 2")), big.spin(BUSY), other.spin(BUSY)];
     let shares = |seconds| rates(seconds, || [&small, &big, &other].map(Cgroup::usage));
 
@@ -73,7 +102,10 @@ fn nested_weights_and_caps_hold_and_follow_changes() {
 fn weights_divide_a_capped_parents_quota() {
     let daemon = Daemon::start("fair");
     let _parent = Cgroup::new("parent").with("cpu.max", "40000 100000");
-    let (small, big) = (Cgroup::new("parent/small").with("cpu.weight", "100"), Cgroup::new("parent/big").with("cpu.weight", "300"));
+    let (small, big) = (
+        Cgroup::new("parent/small").with("cpu.weight", "100"),
+        Cgroup::new("parent/big").with("cpu.weight", "300"),
+    );
     let _tasks = [small.spin(&format!("{BUSY} --threads 3")), big.spin(BUSY)];
     let [a, b] = rates(6.0, || [&small, &big].map(Cgroup::usage));
     assert_near("the parent's use", a + b, 0.4, 0.04);
@@ -86,14 +118,20 @@ fn two_hundred_spinners_under_one_percent_freeze_thaw_and_die_promptly() {
     let daemon = Daemon::start("fair");
     let crowd = Cgroup::new("crowd");
     let mut task = crowd.spin("--threads 200");
-    wait_until("every spinner", || task.threads().len() == 201);
     crowd.set("cpu.max", "1000 100000");
     daemon.await_count("/throttled", 200);
 
     // Every one gets a turn, well inside the kernel's stall timeout.
-    let turns = || task.threads()[1..].iter().map(|tid| read(&format!("/proc/{tid}/schedstat"))).collect::<Vec<_>>();
+    let turns = || {
+        task.threads()[1..]
+            .iter()
+            .map(|tid| read(&format!("/proc/{tid}/schedstat")))
+            .collect::<Vec<_>>()
+    };
     let (before, used, began) = (turns(), crowd.usage(), Instant::now());
-    wait_until("a turn for each", || turns().iter().zip(&before).all(|(now, before)| now != before));
+    wait_until("a turn for each", || {
+        turns().iter().zip(&before).all(|(now, before)| now != before)
+    });
     let share = (crowd.usage() - used) / began.elapsed().as_secs_f64();
     assert!(began.elapsed().as_secs() < 20 && share < 0.1, "{:?}, {share}", began.elapsed());
 

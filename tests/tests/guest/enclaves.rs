@@ -12,7 +12,9 @@ use trimtab_tests::load::spin::Report;
 use crate::spin;
 
 fn enclave(name: &str, cpus: &str, policy: &str) -> String {
-    format!("[[sched.enclave]]\nname = '{name}'\ncpus = '{cpus}'\ncgroups = ['{name}*']\npolicy = '{policy}'\n")
+    format!(
+        "[[sched.enclave]]\nname = '{name}'\ncpus = '{cpus}'\ncgroups = ['{name}*']\npolicy = '{policy}'\n"
+    )
 }
 
 fn cpus_used(task: Process) -> Vec<u32> {
@@ -22,13 +24,20 @@ fn cpus_used(task: Process) -> Vec<u32> {
 
 #[test]
 fn each_enclave_runs_its_own_policy_on_its_own_cpus_and_affinity_wins() {
-    let daemon = Daemon::with_config(&sched("shinjuku", &(enclave("web", "2", "fair") + &enclave("db", "3", "fifo"))));
+    let daemon = Daemon::with_config(&sched(
+        "shinjuku",
+        &(enclave("web", "2", "fair") + &enclave("db", "3", "fifo")),
+    ));
     // Made after the start, and matched by a pattern.
     let (web, db) = (Cgroup::new("web.slice"), Cgroup::new("db.slice"));
-    wait_until("the rules", || sh("bpftool -j map dump pinned /sys/fs/bpf/trimtab/sched_rules").json::<Vec<Value>>().len() == 2);
+    wait_until("the rules", || {
+        sh("bpftool -j map dump pinned /sys/fs/bpf/trimtab/sched_rules").json::<Vec<Value>>().len()
+            == 2
+    });
 
     // fair heeds nice and fifo does not, at the same time.
-    let tasks = [web.spin("--nice -5"), web.spin("--nice 5"), db.spin("--nice -5"), db.spin("--nice 5")];
+    let tasks =
+        [web.spin("--nice -5"), web.spin("--nice 5"), db.spin("--nice -5"), db.spin("--nice 5")];
     let shares = rates(3.0, || tasks.each_ref().map(Process::cpu_time));
     assert!(shares[0] > 5.0 * shares[1] && shares[2] < 2.0 * shares[3], "{shares:?}");
     assert_eq!(tasks.map(|task| task.finish::<Report>().cpus), [[2], [2], [3], [3]]);
@@ -39,25 +48,37 @@ fn each_enclave_runs_its_own_policy_on_its_own_cpus_and_affinity_wins() {
 
     daemon.swap("slo --enclave db").ok();
     let status = daemon.status();
-    assert_eq!([&status["policy"], &status["enclaves"][0]["policy"], &status["enclaves"][1]["policy"]], ["shinjuku", "fair", "slo"]);
+    assert_eq!(
+        [&status["policy"], &status["enclaves"][0]["policy"], &status["enclaves"][1]["policy"]],
+        ["shinjuku", "fair", "slo"]
+    );
 
     // A reload moves one enclave and drops the other, under load.
     let (moved, freed) = (web.spin("--threads 2"), db.spin("--threads 3"));
     daemon.reload(&sched("fair", &enclave("web", "1", "fifo"))).ok();
     assert_eq!(cpus_used(web.spin("")), [1]);
     assert!(!cpus_used(db.spin("--threads 4")).contains(&1));
-    assert!([moved, freed].map(|task| task.finish::<Report>().longest_gap_ms < 1000.0) == [true; 2]);
+    assert!(
+        [moved, freed].map(|task| task.finish::<Report>().longest_gap_ms < 1000.0) == [true; 2]
+    );
     daemon.finish();
 }
 
 #[test]
 fn a_policy_can_neither_see_nor_touch_the_tasks_of_another() {
     let web = Cgroup::new("web.slice");
-    let daemon = Daemon::testbed(&sched("fifo", &enclave("web", "3", "fifo")));
+    let daemon = Daemon::testbed(&sched(
+        "fifo",
+        &format!("max_wait = '5s'\n{}", enclave("web", "3", "fifo")),
+    ));
     let (inside, outside) = (web.spin("--threads 2 --nap-us 1000"), spin("--threads 5"));
     let trace = sh("rm -f /tmp/web; trimtab record --enclave web --duration 1s /tmp/web >/dev/null && trimtab replay --trace --json /tmp/web").ok();
     let steps = trace.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
-    let seen: BTreeSet<u64> = steps.flat_map(|step| step["events"].as_array().cloned()).flatten().filter_map(|event| event["Runnable"]["cgroup"].as_u64()).collect();
+    let seen: BTreeSet<u64> = steps
+        .flat_map(|step| step["events"].as_array().cloned())
+        .flatten()
+        .filter_map(|event| event["Runnable"]["cgroup"].as_u64())
+        .collect();
     assert_eq!(seen, [std::fs::metadata(&web.folder).unwrap().ino()].into());
     drop((inside, outside));
 
@@ -68,7 +89,10 @@ fn a_policy_can_neither_see_nor_touch_the_tasks_of_another() {
     daemon.await_count("/enclaves/0/transactions/refused/stale", 3000);
     let status = daemon.status()["enclaves"][0].take();
     for refusal in ["foreign", "slice", "group", "full"] {
-        assert!(status["transactions"]["refused"][refusal].as_u64() > Some(0), "{refusal}: {status}");
+        assert!(
+            status["transactions"]["refused"][refusal].as_u64() > Some(0),
+            "{refusal}: {status}"
+        );
     }
     assert!(status["plans_refused"].as_u64() > Some(0));
     assert_eq!(status["transactions"]["committed"], committed);
@@ -76,7 +100,8 @@ fn a_policy_can_neither_see_nor_touch_the_tasks_of_another() {
 
     // An enclave that falls back takes no other with it.
     let _task = web.spin("--nap-us 1000");
-    daemon.await_status("the enclave to fall back", |status| status["enclaves"][0]["fallbacks"] != 0);
+    daemon
+        .await_status("the enclave to fall back", |status| status["enclaves"][0]["fallbacks"] != 0);
     assert_eq!(daemon.count("/fallbacks"), 0);
     daemon.finish();
 }

@@ -8,7 +8,7 @@ use trimtab_tests::daemon::{Daemon, sched};
 use trimtab_tests::guest::{self, Process, rates, read, sh, wait_until};
 use trimtab_tests::load::spin::Report;
 
-use crate::spin;
+use crate::{as_realtime, spin};
 
 /// Wakes five threads one after another, and returns the order in which they saw themselves run.
 fn order_under(daemon: &Daemon, act: &str) -> Vec<usize> {
@@ -16,10 +16,15 @@ fn order_under(daemon: &Daemon, act: &str) -> Vec<usize> {
     let subjects = Cgroup::new("subjects");
     let script = "read -r _ <$0; echo $1 >>/tmp/order";
     sh("rm -f /tmp/order /tmp/gate*; for n in 0 1 2 3 4; do mkfifo /tmp/gate$n; done").ok();
-    let mut waiters = [0, 1, 2, 3, 4].map(|n| Process::spawn(&subjects.enter(&format!("taskset 1 sh -c '{script}' /tmp/gate{n} {n}"))));
-    let mut gates = [0, 1, 2, 3, 4].map(|n| std::fs::File::options().write(true).open(format!("/tmp/gate{n}")).unwrap());
+    let mut waiters = [0, 1, 2, 3, 4].map(|n| {
+        Process::spawn(&subjects.enter(&format!("taskset 1 sh -c '{script}' /tmp/gate{n} {n}")))
+    });
+    let mut gates = [0, 1, 2, 3, 4]
+        .map(|n| std::fs::File::options().write(true).open(format!("/tmp/gate{n}")).unwrap());
     for waiter in &waiters {
-        wait_until("a waiter to read", || read(&format!("/proc/{}/wchan", waiter.pid())).contains("pipe_read"));
+        wait_until("a waiter to read", || {
+            read(&format!("/proc/{}/wchan", waiter.pid())).contains("pipe_read")
+        });
     }
     daemon.swap(&format!("puppet act={act} number=5 cgroups=subjects")).ok();
     gates.iter_mut().for_each(|gate| std::io::Write::write_all(gate, b"\n").unwrap());
@@ -37,8 +42,13 @@ fn a_policy_that_orders_tasks_backwards_makes_them_run_backwards() {
 
 #[test]
 fn plans_in_fifo_and_deadline_order_ignore_nice_and_come_before_later_classes() {
-    let (daemon, subjects) = (Daemon::testbed(&sched("fair", "lag = '10s'")), Cgroup::new("subjects"));
-    let tasks = [subjects.spin("--cpus 1 --nice -10"), subjects.spin("--cpus 1 --nice 10"), spin("--cpus 1")];
+    let (daemon, subjects) =
+        (Daemon::testbed(&sched("fair", "lag = '10s'")), Cgroup::new("subjects"));
+    let tasks = [
+        subjects.spin("--cpus 1 --nice -10"),
+        subjects.spin("--cpus 1 --nice 10"),
+        spin("--cpus 1"),
+    ];
     for act in ["fifo", "deadline"] {
         daemon.swap(&format!("puppet act={act} cgroups=subjects")).ok();
         let [keen, meek, other] = rates(2.0, || tasks.each_ref().map(Process::cpu_time));
@@ -63,7 +73,11 @@ fn a_daemon_stopped_past_the_stall_timeout_harms_no_task_and_a_killed_one_leaves
 
     daemon.process.signal(Signal::CONT);
     let status = daemon.await_status("the engine to return", |status| status["engine"] == "local");
-    assert!(status["fallbacks"].as_u64() >= Some(1) && status["fallback_dispatches"].as_u64() > Some(1000), "{status}");
+    assert!(
+        status["fallbacks"].as_u64() >= Some(1)
+            && status["fallback_dispatches"].as_u64() > Some(1000),
+        "{status}"
+    );
     let task = spin("--nap-us 1000");
     daemon.await_count("/transactions/committed", 100);
 
@@ -81,9 +95,14 @@ fn a_daemon_stopped_past_the_stall_timeout_harms_no_task_and_a_killed_one_leaves
 fn policies_that_panic_hang_or_stay_mute_are_replaced_by_the_fallback() {
     let daemon = Daemon::testbed("[sched]\ndeadline = '100ms'");
     let task = spin("--threads 2 --nap-us 2000");
-    for (act, cause) in [("panic", "on purpose"), ("mute", "owed a decision"), ("hang", "in one step")] {
+    for (act, cause) in
+        [("panic", "on purpose"), ("mute", "owed a decision"), ("hang", "in one step")]
+    {
         daemon.swap(&format!("puppet act={act}")).ok();
-        daemon.await_status(act, |status| status["engine"] == "fallback" && status["last_fallback"].as_str().is_some_and(|text| text.contains(cause)));
+        daemon.await_status(act, |status| {
+            status["engine"] == "fallback"
+                && status["last_fallback"].as_str().is_some_and(|text| text.contains(cause))
+        });
         task.await_cpu_time(0.05);
         daemon.swap("fifo").ok();
         daemon.await_count("/transactions/committed", 50);
@@ -96,7 +115,13 @@ fn policies_that_panic_hang_or_stay_mute_are_replaced_by_the_fallback() {
 fn repeated_fallback_backs_off() {
     let _task = spin("--nap-us 2000");
     let daemon = Daemon::testbed("[sched]\npolicy = 'puppet'\nparams = { act = 'mute' }");
-    let pauses = || -> Vec<String> { daemon.log().lines().filter_map(|line| Some(line.split_once("afresh in ")?.1.to_owned())).collect() };
+    let pauses = || -> Vec<String> {
+        daemon
+            .log()
+            .lines()
+            .filter_map(|line| Some(line.split_once("afresh in ")?.1.to_owned()))
+            .collect()
+    };
     wait_until("five fallbacks", || pauses().len() >= 5);
     assert_eq!(pauses()[..5], ["100ms", "200ms", "400ms", "800ms", "1.6s"]);
     // The kernel side agrees: a briefing for each fallback, and no more.
@@ -108,7 +133,11 @@ fn repeated_fallback_backs_off() {
 fn a_stalled_feedback_policy_loses_its_lease() {
     let daemon = Daemon::with_config("[sched]\npolicy = 'colocate'\ndeadline = '300ms'");
     daemon.process.signal(Signal::STOP);
-    wait_until("the fallback slot", || sh("bpftool map lookup pinned /sys/fs/bpf/trimtab/sched_enclaves key 0 0 0 0").ok().contains("TT_LAPSE_LEASE"));
+    wait_until("the fallback slot", || {
+        sh("bpftool map lookup pinned /sys/fs/bpf/trimtab/sched_enclaves key 0 0 0 0")
+            .ok()
+            .contains("TT_LAPSE_LEASE")
+    });
     daemon.process.signal(Signal::CONT);
     daemon.await_status("the engine to return", |status| status["engine"] == "local");
     daemon.finish();
@@ -117,33 +146,41 @@ fn a_stalled_feedback_policy_loses_its_lease() {
 #[test]
 fn a_full_ring_loses_no_task() {
     // Too patient for the watchdog or the rescue to help: only a briefing can.
-    let daemon = Daemon::with_config("[sched]\npolicy = 'fifo'\ndeadline = '10s'\nmax_wait = '10s'");
+    let daemon =
+        Daemon::with_config("[sched]\npolicy = 'fifo'\ndeadline = '10s'\nmax_wait = '10s'");
     let (gate, count) = (Arc::new((Mutex::new(false), Condvar::new())), 6000);
     daemon.swap("fair").ok();
     let waiter = |_| {
         let gate = Arc::clone(&gate);
-        trimtab_tests::load::small_thread(move || drop(gate.1.wait_while(gate.0.lock().unwrap(), |open| !*open)))
+        trimtab_tests::load::small_thread(move || {
+            drop(gate.1.wait_while(gate.0.lock().unwrap(), |open| !*open))
+        })
     };
     let threads: Vec<_> = (0..count).map(waiter).collect();
     daemon.swap("fifo").ok();
-    let (briefings, committed) = (daemon.count("/briefings"), daemon.count("/transactions/committed"));
+    let (briefings, committed) =
+        (daemon.count("/briefings"), daemon.count("/transactions/committed"));
 
     // A real-time thread needs no policy to wake them all while the engine cannot read.
     let pid = daemon.process.pid();
-    let flood = move || {
-        trimtab_tests::load::become_realtime();
+    as_realtime(|| {
         let pid = rustix::process::Pid::from_raw(pid as i32).unwrap();
         rustix::process::kill_process(pid, Signal::STOP).unwrap();
-        wait_until("the daemon to stop", || read(&format!("/proc/{}/stat", pid.as_raw_pid())).contains(") T "));
+        wait_until("the daemon to stop", || {
+            read(&format!("/proc/{}/stat", pid.as_raw_pid())).contains(") T ")
+        });
         *gate.0.lock().unwrap() = true;
         gate.1.notify_all();
         rustix::process::kill_process(pid, Signal::CONT).unwrap();
-    };
-    std::thread::spawn(flood).join().unwrap();
+    });
     threads.into_iter().for_each(|thread| thread.join().unwrap());
 
     let status = daemon.status();
-    assert!(status["events_dropped"].as_u64() > Some(0) && status["briefings"].as_u64() > Some(briefings), "{status}");
+    assert!(
+        status["events_dropped"].as_u64() > Some(0)
+            && status["briefings"].as_u64() > Some(briefings),
+        "{status}"
+    );
     assert_eq!((&status["engine"], &status["fallbacks"]), (&"local".into(), &0.into()), "{status}");
     daemon.await_count("/transactions/committed", 1);
     assert!(daemon.count("/transactions/committed") > committed + 100);

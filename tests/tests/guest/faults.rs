@@ -11,7 +11,7 @@ use trimtab_tests::daemon::{Daemon, sched};
 use trimtab_tests::guest::{self, Process, rates, read, sh, wait_until, write};
 use trimtab_tests::load::spin::Report;
 
-use crate::{assert_near, spin};
+use crate::{as_realtime, assert_near, spin};
 
 fn pin(tid: u32, cpus: &[usize]) -> rustix::io::Result<()> {
     let mut set = CpuSet::new();
@@ -22,7 +22,8 @@ fn pin(tid: u32, cpus: &[usize]) -> rustix::io::Result<()> {
 #[test]
 fn nice_values_give_nine_to_one_and_follow_a_renice() {
     let daemon = Daemon::start("fair");
-    let tasks = [spin("--cpus 1 --nice -5 --burst-us 500"), spin("--cpus 1 --nice 5 --burst-us 500")];
+    let tasks =
+        [spin("--cpus 1 --nice -5 --burst-us 500"), spin("--cpus 1 --nice 5 --burst-us 500")];
     let first_share = || {
         let [first, second] = rates(3.0, || tasks.each_ref().map(Process::cpu_time));
         first / (first + second)
@@ -39,14 +40,28 @@ fn nice_values_give_nine_to_one_and_follow_a_renice() {
 fn nothing_waits_over_a_second_behind_favoured_tasks() {
     let favoured = Cgroup::new("favoured").with("cpu.weight", "10000");
     let daemon = Daemon::start("fair");
-    let _hogs = favoured.spin("--threads 8 --nice -20 --burst-us 500");
+    let _hogs = favoured.spin("--threads 8 --burst-us 500");
+    favoured.set("cgroup.freeze", "1");
+    sh(&format!("renice -n -20 $(cat {}/cgroup.threads)", favoured.folder)).ok();
     for policy in ["fair", "slo latency=favoured", "shinjuku", "fifo"] {
-        let tasks = [spin("--cpus 1 --nice 19"), spin("--fsync /var/tmp/one"), spin("--fsync /var/tmp/two --nice 10")];
         daemon.swap(policy).ok();
-        let progress = rates(3.0, || tasks.each_ref().map(Process::cpu_time));
+        let tasks = [
+            spin("--cpus 1 --nice 19"),
+            spin("--fsync /var/tmp/one"),
+            spin("--fsync /var/tmp/two --nice 10"),
+        ];
+        // Real-time, or the test itself would get only the turns that it is checking for.
+        let progress = as_realtime(|| {
+            favoured.set("cgroup.freeze", "0");
+            let progress = rates(3.0, || tasks.each_ref().map(Process::cpu_time));
+            favoured.set("cgroup.freeze", "1");
+            progress
+        });
         let gaps = tasks.map(|task| task.finish::<Report>().longest_gap_ms);
-        assert!(progress.iter().all(|rate| *rate > 0.0) && gaps.iter().all(|gap| *gap < 1000.0), "{policy}: {progress:?} {gaps:?}");
-        daemon.swap("fair").ok();
+        assert!(
+            progress.iter().all(|rate| *rate > 0.0) && gaps.iter().all(|gap| *gap < 1000.0),
+            "{policy}: {progress:?} {gaps:?}"
+        );
     }
     assert!(daemon.count("/rescues") > 0);
     daemon.finish();
@@ -66,14 +81,22 @@ fn a_free_task_leaves_a_real_time_spinners_cpu_and_an_ejection_is_explained_and_
 
     // Newer kernels keep some of the CPU for us. Older ones starve the pinned task, and blame us.
     let starved = pinned.cpu_time();
-    wait_until("a turn or an ejection", || pinned.cpu_time() > starved + 0.2 || daemon.count("/ejections") > 0);
+    wait_until("a turn or an ejection", || {
+        pinned.cpu_time() > starved + 0.2 || daemon.count("/ejections") > 0
+    });
     drop(hog);
     write("/proc/sys/kernel/sched_rt_runtime_us", "950000");
     if daemon.count("/ejections") > 0 {
         let log = daemon.log();
-        assert!(log.contains("the kernel ejected the scheduler: runnable task stall") && log.contains("attaching again in 1s"), "{log}");
+        assert!(
+            log.contains("the kernel ejected the scheduler: runnable task stall")
+                && log.contains("attaching again in 1s"),
+            "{log}"
+        );
     }
-    daemon.await_status("the policy", |status| status["state"] == "attached" && status["engine"] == "local");
+    daemon.await_status("the policy", |status| {
+        status["state"] == "attached" && status["engine"] == "local"
+    });
     pinned.await_cpu_time(0.2);
     daemon.stop();
 }
@@ -82,21 +105,17 @@ fn a_free_task_leaves_a_real_time_spinners_cpu_and_an_ejection_is_explained_and_
 fn affinities_and_cpusets_that_change_every_millisecond_only_cause_refusals() {
     let (daemon, group) = (Daemon::start("fifo"), Cgroup::new("restless"));
     let task = group.spin("--threads 50 --nap-us 3000 --burst-us 200");
-    wait_until("every thread", || task.threads().len() == 51);
     let (threads, refused) = (task.threads(), daemon.count("/transactions/refused/stale"));
     // Real-time, so that the churn keeps its pace however long the queue is.
-    std::thread::scope(|scope| {
-        scope.spawn(|| {
-            trimtab_tests::load::become_realtime();
-            for round in 0..1500 {
-                // It fails where the cpuset has just taken that CPU away.
-                let _ = pin(threads[round % threads.len()], &[round % 4, round / 4 % 4]);
-                if round % 50 == 0 {
-                    group.set("cpuset.cpus", ["0-3", "1-2", "3"][round / 50 % 3]);
-                }
-                std::thread::sleep(Duration::from_millis(1));
+    as_realtime(|| {
+        for round in 0..1500 {
+            // It fails where the cpuset has just taken that CPU away.
+            let _ = pin(threads[round % threads.len()], &[round % 4, round / 4 % 4]);
+            if round % 50 == 0 {
+                group.set("cpuset.cpus", ["0-3", "1-2", "3"][round / 50 % 3]);
             }
-        });
+            std::thread::sleep(Duration::from_millis(1));
+        }
     });
     assert!(daemon.count("/transactions/refused/stale") > refused);
     assert!(task.finish::<Report>().longest_gap_ms < 2000.0);
@@ -111,7 +130,8 @@ fn an_engine_that_page_faults_under_swap_pressure_is_covered_for_and_rejoins() {
     let task = spin("--threads 4 --nap-us 2000");
     wait_until("the engine to fault pages back in", || {
         // It fails when it cannot find that much, having pushed out all that it could.
-        let _ = std::fs::write(format!("{}/memory.reclaim", squeezed.folder), "100M swappiness=200");
+        let _ =
+            std::fs::write(format!("{}/memory.reclaim", squeezed.folder), "100M swappiness=200");
         squeezed.number("memory.stat", "pgmajfault") > 200.0
     });
     assert!(task.finish::<Report>().longest_gap_ms < 1000.0);
@@ -124,13 +144,23 @@ fn an_engine_that_page_faults_under_swap_pressure_is_covered_for_and_rejoins() {
 #[test]
 fn cpus_go_offline_and_online_under_load() {
     let web = Cgroup::new("web");
-    let daemon = Daemon::with_config(&sched("fifo", "[[sched.enclave]]\nname = 'web'\ncpus = '3'\ncgroups = ['web']\npolicy = 'shinjuku'"));
-    let tasks = [spin("--threads 2 --nap-us 1000"), spin("--cpus 2,3 --nap-us 1000"), web.spin("--nap-us 1000")];
+    let daemon = Daemon::with_config(&sched(
+        "fifo",
+        "[[sched.enclave]]\nname = 'web'\ncpus = '3'\ncgroups = ['web']\npolicy = 'shinjuku'",
+    ));
+    let tasks = [
+        spin("--threads 2 --nap-us 1000"),
+        spin("--cpus 2,3 --nap-us 1000"),
+        web.spin("--nap-us 1000"),
+    ];
     for (online, enclave_cpus) in [("0", ""), ("1", "3")] {
         write("/sys/devices/system/cpu/cpu3/online", online);
         daemon.await_status("the policies", |status| {
             let web = &status["enclaves"][0];
-            status["state"] == "attached" && status["engine"] == "local" && web["engine"] == "local" && web["cpus"] == enclave_cpus
+            status["state"] == "attached"
+                && status["engine"] == "local"
+                && web["engine"] == "local"
+                && web["cpus"] == enclave_cpus
         });
         assert!(guest::scheduler().is_some());
         tasks.iter().for_each(|task| task.await_cpu_time(0.05));
@@ -146,9 +176,15 @@ fn sysrq_ejects_us_for_good_and_another_scheduler_is_left_alone() {
     let daemon = Daemon::start("fair");
     write("/proc/sysrq-trigger", "S");
     guest::await_detached();
-    wait_until("the reason", || daemon.log().contains("the kernel ejected the scheduler: disabled by sysrq-S"));
-    let status: Value = serde_json::from_str(&sh("trimtab status --json").refused("sysrq-S").out).unwrap();
-    assert_eq!((&status["sched"]["state"], &status["sched"]["kernel_scheduler"]), (&"detached".into(), &Value::Null));
+    wait_until("the reason", || {
+        daemon.log().contains("the kernel ejected the scheduler: disabled by sysrq-S")
+    });
+    let status: Value =
+        serde_json::from_str(&sh("trimtab status --json").refused("sysrq-S").out).unwrap();
+    assert_eq!(
+        (&status["sched"]["state"], &status["sched"]["kernel_scheduler"]),
+        (&"detached".into(), &Value::Null)
+    );
 
     let other = Process::spawn("scx_bpfland >/dev/null 2>&1");
     wait_until("the other scheduler", || guest::scheduler().is_some());
@@ -169,11 +205,21 @@ fn three_thousand_cgroups_come_and_go_with_their_names_reused() {
     let parent = Cgroup::new("many").with("cgroup.subtree_control", "+cpu");
     let daemon = Daemon::with_config(&sched("slo", "params = { batch = ['many/*'] }"));
     let folder = |n: usize| format!("{}/{}", parent.folder, n % 3100);
-    let rules = || sh("bpftool -j map dump pinned /sys/fs/bpf/trimtab/sched_rules | grep -o '\"formatted\"' | wc -l").ok().trim().to_owned();
-    let slots = || sh("bpftool -j map dump name sched_slots | grep -o '\"formatted\"' | wc -l").ok().trim().parse::<u32>().unwrap();
-    let descriptors = || std::fs::read_dir(format!("/proc/{}/fd", daemon.process.pid())).unwrap().count();
+    let rules = || {
+        sh("bpftool -j map dump pinned /sys/fs/bpf/trimtab/sched_rules | grep -o '\"formatted\"' | wc -l").ok().trim().to_owned()
+    };
+    let slots = || {
+        sh("bpftool -j map dump name sched_slots | grep -o '\"formatted\"' | wc -l")
+            .ok()
+            .trim()
+            .parse::<u32>()
+            .unwrap()
+    };
+    let descriptors =
+        || std::fs::read_dir(format!("/proc/{}/fd", daemon.process.pid())).unwrap().count();
 
-    let mut alive: VecDeque<usize> = (0..3000).inspect(|n| std::fs::create_dir(folder(*n)).unwrap()).collect();
+    let mut alive: VecDeque<usize> =
+        (0..3000).inspect(|n| std::fs::create_dir(folder(*n)).unwrap()).collect();
     write(&format!("{}/cpu.max", folder(0)), "1000 100000");
     let (began, open) = (Instant::now(), descriptors());
     for (count, n) in (0..).zip(3000..3500) {
@@ -185,7 +231,8 @@ fn three_thousand_cgroups_come_and_go_with_their_names_reused() {
     wait_until("a rule and a slot for each", || rules() == "3000" && slots() == 3001);
 
     // The first name is in use again, without its old quota.
-    let reused = Process::ready(&format!("echo $$ >{}/cgroup.procs && exec trimtab-load spin", folder(0)));
+    let reused =
+        Process::ready(&format!("echo $$ >{}/cgroup.procs && exec trimtab-load spin", folder(0)));
     assert!(rates(1.0, || [reused.cpu_time()])[0] > 0.3 && daemon.count("/classes/2/run_ns") > 0);
     drop(reused);
     alive.into_iter().for_each(|n| std::fs::remove_dir(folder(n)).unwrap());
@@ -200,8 +247,16 @@ fn cgroup_v1_a_missing_controller_and_a_namespace_each_get_one_message() {
     let inner = Cgroup::new("inner");
     let fresh_view = "unshare -m sh -c 'umount /sys/fs/cgroup && mount";
     for (hidden, words) in [
-        (format!("exec {fresh_view} -t tmpfs none /sys/fs/cgroup && exec \"$@\"' sh"), "is not cgroup v2"),
-        (inner.enter(&format!("unshare -C {fresh_view} -t cgroup2 none /sys/fs/cgroup && exec \"$@\"' sh")), "cgroup namespace"),
+        (
+            format!("exec {fresh_view} -t tmpfs none /sys/fs/cgroup && exec \"$@\"' sh"),
+            "is not cgroup v2",
+        ),
+        (
+            inner.enter(&format!(
+                "unshare -C {fresh_view} -t cgroup2 none /sys/fs/cgroup && exec \"$@\"' sh"
+            )),
+            "shows only a cgroup namespace",
+        ),
     ] {
         assert!(sh(&format!("{hidden} trimtab doctor")).ok().contains(words));
         let daemon = Daemon::launch(&format!("{hidden} trimtab run"), &config);
@@ -214,7 +269,8 @@ fn cgroup_v1_a_missing_controller_and_a_namespace_each_get_one_message() {
     // Without the cpu controller there is no cpu.max to enforce, and rules by cgroup still work.
     write("/sys/fs/cgroup/cgroup.subtree_control", "-cpu");
     std::fs::create_dir("/sys/fs/cgroup/batch").unwrap();
-    let (daemon, batch) = (Daemon::with_config(&config), Cgroup { folder: "/sys/fs/cgroup/batch".into() });
+    let (daemon, batch) =
+        (Daemon::with_config(&config), Cgroup { folder: "/sys/fs/cgroup/batch".into() });
     let _task = batch.spin("");
     daemon.await_count("/classes/2/run_ns", 100_000_000);
     assert_eq!(sh("trimtab why batch").ok().matches("has no cpu controller").count(), 1);

@@ -23,8 +23,20 @@ fn spin(args: &str) -> Process {
     Process::ready(&format!("trimtab-load spin {args}"))
 }
 
+/// Does something on a thread that needs no sched_ext scheduler to run.
+fn as_realtime<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    let realtime = || {
+        trimtab_tests::load::become_realtime();
+        work()
+    };
+    std::thread::scope(|scope| scope.spawn(realtime).join().unwrap())
+}
+
 #[track_caller]
 fn assert_near(what: &str, measured: f64, expected: f64, tolerance: f64) {
     println!("{what}: {measured:.3}");
-    assert!((measured - expected).abs() <= tolerance, "{what} is {measured:.3}, not {expected} ± {tolerance}");
+    assert!(
+        (measured - expected).abs() <= tolerance,
+        "{what} is {measured:.3}, not {expected} ± {tolerance}"
+    );
 }

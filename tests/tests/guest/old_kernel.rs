@@ -7,12 +7,19 @@ use trimtab_tests::guest::{AS_NOBODY, sh};
 #[test]
 fn doctor_and_run_name_what_is_missing_and_the_remedy() {
     let doctor = sh("trimtab doctor").refused("cannot run the scheduler").out;
-    assert!(doctor.contains("MISSING  sched_ext") && doctor.contains("trixie-backports"), "{doctor}");
-    assert_eq!(serde_json::from_str::<Value>(&sh("trimtab doctor --json").out).unwrap()["ready"], false);
+    assert!(
+        doctor.contains("MISSING  sched_ext") && doctor.contains("trixie-backports"),
+        "{doctor}"
+    );
+    assert_eq!(
+        serde_json::from_str::<Value>(&sh("trimtab doctor --json").out).unwrap()["ready"],
+        false
+    );
     sh("trimtab run").refused("has no sched_ext").refused("6.16 or newer");
     sh("scx_trimtab").refused("has no sched_ext");
     sh(&format!("{AS_NOBODY} trimtab run")).refused("sudo").refused("has no sched_ext");
-    sh("unshare -m sh -c 'mount -t tmpfs none /sys/kernel/btf && trimtab run'").refused("CONFIG_DEBUG_INFO_BTF");
+    sh("unshare -m sh -c 'mount -t tmpfs none /sys/kernel/btf && trimtab run'")
+        .refused("CONFIG_DEBUG_INFO_BTF");
     sh("trimtab status").refused("not running");
 }
 

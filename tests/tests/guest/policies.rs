@@ -36,7 +36,10 @@ fn short_requests_do_not_wait_behind_long_ones_and_long_ones_finish_in_overload(
         daemon.swap(policy).ok();
         let p99 = mix(&format!("--load 0.5 {args}")).short.p99;
         assert!(p99 * 10.0 < in_turn, "{policy}: {p99} µs against {in_turn} µs");
-        assert!(mix(&format!("--load 1.5 --long-us 2000 --long-share 0.025 {args}")).long_finished > 50, "{policy}");
+        assert!(
+            mix(&format!("--load 1.5 --long-us 2000 --long-share 0.025 {args}")).long_finished > 50,
+            "{policy}"
+        );
     }
     daemon.finish();
 }
@@ -45,8 +48,11 @@ fn short_requests_do_not_wait_behind_long_ones_and_long_ones_finish_in_overload(
 fn shinjuku_preempts_between_ticks() {
     // Each of two fresh tasks needs 1 ms, which is less than a tick. Only a timer can interleave them.
     let daemon = Daemon::start("shinjuku");
-    let stays = trimtab_tests::trace::stays_during(|| spin("--threads 2 --burst-us 1000 --nap-us 500 --name pair").await_cpu_time(0.1));
-    let brief = stays.iter().filter(|stay| stay.name == "pair" && stay.to - stay.from < 80e-6).count();
+    let stays = trimtab_tests::trace::stays_during(|| {
+        spin("--threads 2 --burst-us 1000 --nap-us 500 --name pair").await_cpu_time(0.1)
+    });
+    let brief =
+        stays.iter().filter(|stay| stay.name == "pair" && stay.to - stay.from < 80e-6).count();
     assert!(brief > 20 && daemon.count("/preemptions") > 20, "{brief}");
     daemon.finish();
 }
@@ -55,7 +61,9 @@ fn shinjuku_preempts_between_ticks() {
 fn an_unprivileged_hint_counts_as_far_as_its_cgroup_may_claim() {
     let (api, plain) = (Cgroup::new("api"), Cgroup::new("plain"));
     let daemon = Daemon::with_config(&sched("slo", "params = { may_claim_latency = 'api' }"));
-    let start = |group: &Cgroup, command: &str| Process::ready(&group.enter(&format!("{AS_NOBODY} {command}")));
+    let start = |group: &Cgroup, command: &str| {
+        Process::ready(&group.enter(&format!("{AS_NOBODY} {command}")))
+    };
     let share = |group: &Cgroup, command: &str| {
         let tasks = [start(group, "trimtab-load spin --burst-us 1000"), start(group, command)];
         let [rival, hinted] = rates(0.5, || tasks.each_ref().map(Process::cpu_time));
@@ -66,12 +74,19 @@ fn an_unprivileged_hint_counts_as_far_as_its_cgroup_may_claim() {
     assert!(share(&plain, &hinting(false)) < 0.1);
     assert!(share(&plain, "hint-batch") < 0.1, "through the C header");
     assert_eq!(daemon.count("/hints_refused"), 0);
-    assert!((0.4..0.6).contains(&share(&plain, &hinting(true))) && daemon.count("/hints_refused") > 0);
+    assert!(
+        (0.4..0.6).contains(&share(&plain, &hinting(true))) && daemon.count("/hints_refused") > 0
+    );
 
     // In a pid namespace a thread knows itself by another id.
-    let tasks = [plain.spin("--burst-us 1000"), Process::ready(&plain.enter("unshare --pid --kill-child hint-batch"))];
+    let tasks = [
+        plain.spin("--burst-us 1000"),
+        Process::ready(&plain.enter("unshare --pid --kill-child hint-batch")),
+    ];
     assert!(rates(0.5, || [tasks[0].cpu_time()])[0] > 0.9);
     drop(tasks);
-    trimtab_tests::guest::wait_until("the pages to be taken back", || sh("bpftool -j map dump name sched_hints").ok().trim() == "[]");
+    trimtab_tests::guest::wait_until("the pages to be taken back", || {
+        sh("bpftool -j map dump name sched_hints").ok().trim() == "[]"
+    });
     daemon.finish();
 }

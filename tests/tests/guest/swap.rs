@@ -15,7 +15,10 @@ fn every_policy_replaces_every_other_under_load() {
         for policy in POLICIES[index..].iter().flat_map(|second| [first, second]) {
             daemon.swap(policy).ok();
             let status = daemon.status();
-            assert_eq!((&status["policy"], &status["engine"]), (&(*policy).into(), &"local".into()));
+            assert_eq!(
+                (&status["policy"], &status["engine"]),
+                (&(*policy).into(), &"local".into())
+            );
         }
     }
     for task in tasks {
@@ -42,12 +45,21 @@ fn a_bad_swap_or_reload_changes_nothing() {
     assert_eq!(daemon.swap("fifo slice").code, Some(2));
     sh(&format!("{AS_NOBODY} trimtab swap sched fifo")).refused("permission denied");
 
-    daemon.reload("[sched]\npolicy = 'fifo'\ndedline = '1s'").refused("trimtab.toml:3: unknown key `dedline`");
-    daemon.reload(&sched("fifo", "[[sched.enclave]]\nname = 'far'\ncpus = '900'\ncgroups = ['a']\npolicy = 'fair'")).refused("has CPUs 900");
+    daemon
+        .reload("[sched]\npolicy = 'fifo'\ndedline = '1s'")
+        .refused("trimtab.toml:3: unknown key `dedline`");
+    daemon
+        .reload(&sched(
+            "fifo",
+            "[[sched.enclave]]\nname = 'far'\ncpus = '900'\ncgroups = ['a']\npolicy = 'fair'",
+        ))
+        .refused("has CPUs 900");
     let _taken = std::net::TcpListener::bind("127.0.0.1:9477").unwrap();
     daemon.reload(&sched("fifo", "[metrics]")).refused("cannot serve metrics");
     daemon.process.signal(Signal::HUP);
-    wait_until("SIGHUP to be refused", || daemon.log().matches("cannot serve metrics").count() == 2);
+    wait_until("SIGHUP to be refused", || {
+        daemon.log().matches("cannot serve metrics").count() == 2
+    });
     assert_eq!(plans(), before);
     assert_eq!(daemon.status()["policy"], "shinjuku");
     daemon.finish();
@@ -76,7 +88,10 @@ fn observing_attaches_no_scheduler() {
     let daemon = Daemon::launch("trimtab run --observe", &sched("fair", ""));
     daemon.swap("slo").ok();
     let status = daemon.status();
-    assert_eq!((&status["state"], &status["classes"][0]["name"]), (&"observing".into(), &"latency".into()));
+    assert_eq!(
+        (&status["state"], &status["classes"][0]["name"]),
+        (&"observing".into(), &"latency".into())
+    );
     assert!(sh("trimtab why /").ok().contains("would run at the top level"));
     daemon.stop();
     assert_eq!(guest::enable_seq(), attachments);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use trimtab_tests::cgroup::Cgroup;
 use trimtab_tests::daemon::{Daemon, sched};
-use trimtab_tests::guest::{Process, rates, read, sh, wait_until};
+use trimtab_tests::guest::{Process, rates, read, sh};
 use trimtab_tests::load::spin::Report;
 use trimtab_tests::trace::{Stay, stays_during, tenant_overlap};
 
@@ -23,7 +23,9 @@ fn a_waking_task_takes_an_idle_core_before_a_busy_ones_sibling() {
     let sleeper = spin("--cpus 1 --nap-us 5000 --name sleeper");
     sh(&format!("taskset -p f {}", sleeper.threads()[1])).ok();
     let stays = watch(2);
-    let [beside, apart] = [0, 1].map(|core| stays.iter().filter(|stay| stay.name == "sleeper" && stay.cpu / 2 == core).count());
+    let [beside, apart] = [0, 1].map(|core| {
+        stays.iter().filter(|stay| stay.name == "sleeper" && stay.cpu / 2 == core).count()
+    });
     assert!(apart > 4 * beside, "{apart} apart, {beside} beside");
     daemon.finish();
 }
@@ -32,11 +34,16 @@ fn a_waking_task_takes_an_idle_core_before_a_busy_ones_sibling() {
 fn each_cache_domain_has_queues_of_its_own_and_work_still_spreads() {
     let daemon = Daemon::start("fair");
     let tasks = spin("--threads 8 --cpus 0,1 --burst-us 500");
-    wait_until("every thread", || tasks.threads().len() == 9);
     sh(&format!("taskset -a -p f {}", tasks.pid())).ok();
     let mut stays = watch(3);
     stays.retain(|stay| stay.name == "spinner");
-    let time = |domain: u32| stays.iter().filter(|stay| stay.cpu / 2 == domain).map(|stay| stay.to - stay.from).sum::<f64>();
+    let time = |domain: u32| {
+        stays
+            .iter()
+            .filter(|stay| stay.cpu / 2 == domain)
+            .map(|stay| stay.to - stay.from)
+            .sum::<f64>()
+    };
     assert_near("the second domain's share", time(1) / (time(0) + time(1)), 0.5, 0.1);
     assert!(daemon.count("/steals") > 0);
 
@@ -45,8 +52,13 @@ fn each_cache_domain_has_queues_of_its_own_and_work_still_spreads() {
         tracepoint:sched:sched_migrate_task /args.comm == "spinner" && args.orig_cpu / 2 != args.dest_cpu / 2/ { @crossings = count(); }
         interval:s:3 { exit(); }"#;
     let counts = sh(&format!("bpftrace -q -e '{program}'")).ok();
-    let count = |name: &str| counts.lines().find_map(|line| line.strip_prefix(name)?.parse::<u32>().ok()).unwrap_or(0);
-    assert!(count("@switches: ") > 200 && count("@crossings: ") * 10 < count("@switches: "), "{counts}");
+    let count = |name: &str| {
+        counts.lines().find_map(|line| line.strip_prefix(name)?.parse::<u32>().ok()).unwrap_or(0)
+    };
+    assert!(
+        count("@switches: ") > 200 && count("@crossings: ") * 10 < count("@switches: "),
+        "{counts}"
+    );
     daemon.finish();
 }
 
@@ -54,14 +66,24 @@ fn each_cache_domain_has_queues_of_its_own_and_work_still_spreads() {
 fn tableau_keeps_tenants_off_each_others_cores_and_shares_fairly() {
     let groups = ["tenant-a", "tenant-b", "tenant-c"].map(|name| (name, Cgroup::new(name)));
     let daemon = Daemon::start("fifo");
-    let tenants = groups.each_ref().map(|(name, group)| group.spin(&format!("--threads {} --burst-us 200 --name {name}", if *name == "tenant-a" { 6 } else { 2 })));
+    let tenants = groups.each_ref().map(|(name, group)| {
+        group.spin(&format!(
+            "--threads {} --burst-us 200 --name {name}",
+            if *name == "tenant-a" { 6 } else { 2 }
+        ))
+    });
     let mixed = tenant_overlap(&watch(1));
 
     daemon.swap("tableau tenants=tenant-*").ok();
     let apart = tenant_overlap(&watch(3));
     assert!(mixed > 0.3 && apart < 0.03, "{mixed} under fifo, {apart} under tableau");
     let shares = rates(3.0, || tenants.each_ref().map(Process::cpu_time));
-    assert_near("the share of the tenant with most threads", shares[0] / shares.iter().sum::<f64>(), 0.333, 0.08);
+    assert_near(
+        "the share of the tenant with most threads",
+        shares[0] / shares.iter().sum::<f64>(),
+        0.333,
+        0.08,
+    );
     assert!(shares.iter().sum::<f64>() > 2.0, "{shares:?}");
     assert!(tenants.map(|tenant| tenant.finish::<Report>().longest_gap_ms < 1000.0) == [true; 3]);
     assert_eq!(daemon.count("/fallbacks"), 0);
@@ -71,18 +93,33 @@ fn tableau_keeps_tenants_off_each_others_cores_and_shares_fairly() {
 #[test]
 fn colocate_takes_cpus_from_batch_work_while_services_queue_and_gives_them_back() {
     let (service, batch) = (Cgroup::new("service"), Cgroup::new("batch").with("cpu.weight", "1"));
-    let daemon = Daemon::with_config(&sched("colocate", "params = { batch = 'batch', target = '1us', interval = '50ms' }"));
+    let daemon = Daemon::with_config(&sched(
+        "colocate",
+        "params = { batch = 'batch', target = '1us', interval = '50ms' }",
+    ));
     let _work = batch.spin("--threads 6 --burst-us 500 --name batch");
-    let batch_time = |stays: &[Stay], cpu: u32| stays.iter().filter(|stay| stay.name == "batch" && stay.cpu == cpu).map(|stay| stay.to - stay.from).sum::<f64>();
+    let batch_time = |stays: &[Stay], cpu: u32| {
+        stays
+            .iter()
+            .filter(|stay| stay.name == "batch" && stay.cpu == cpu)
+            .map(|stay| stay.to - stay.from)
+            .sum::<f64>()
+    };
 
     // The service is elsewhere, so only the plan can be keeping batch work off CPU 0.
     let load = service.spin("--threads 2 --cpus 3 --burst-us 2000 --nap-us 500");
     daemon.await_status("a CPU to be taken back", |status| status["classes"][1]["cpus"] != "0-3");
     let stays = watch(2);
-    assert!(batch_time(&stays, 0) < 0.3 && batch_time(&stays, 2) > 0.8, "{} {}", batch_time(&stays, 0), batch_time(&stays, 2));
+    assert!(
+        batch_time(&stays, 0) < 0.3 && batch_time(&stays, 2) > 0.8,
+        "{} {}",
+        batch_time(&stays, 0),
+        batch_time(&stays, 2)
+    );
 
     drop(load);
-    daemon.await_status("the CPUs to be lent again", |status| status["classes"][1]["cpus"] == "0-3");
+    daemon
+        .await_status("the CPUs to be lent again", |status| status["classes"][1]["cpus"] == "0-3");
     assert!(batch_time(&watch(2), 0) > 0.8);
     daemon.finish();
 }

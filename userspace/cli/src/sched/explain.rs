@@ -57,6 +57,14 @@ pub fn explain(
         notes.extend(classes(&running.first_plan, None, &cgroup.path));
     }
 
+    if !cgroup.path.is_empty() && cgroup.read("cpu.weight").is_none() {
+        let reason = "it has no cpu controller; enable that in its parent's cgroup.subtree_control";
+        notes.push(note(
+            None,
+            "shares an ancestor's weight and quota".to_owned(),
+            reason.to_owned(),
+        ));
+    }
     let groups = scheduler.map(Scheduler::groups).unwrap_or_default();
     for above in cgroup.lineage() {
         notes.extend(

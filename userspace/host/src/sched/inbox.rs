@@ -57,28 +57,28 @@ impl Decoder {
         self.affinities.get(&cpus).cloned()
     }
 
-fn decode(&mut self, bytes: &[u8]) -> Option<Event> {
-    let (raw, cpus) = tt_event::read_from_prefix(bytes).ok()?;
-    let (ticket, cpu) = (Ticket { task: TaskId(raw.pid), seq: raw.seq }, CpuId(raw.cpu));
-    match raw.kind {
-        TT_EVENT_RUNNABLE => {
-            let mut task = Task::default();
-            task.cpus = if cpus.is_empty() { None } else { self.affinity(cpus) };
-            (task.ticket, task.cpu, task.weight, task.class) = (ticket, cpu, raw.weight, raw.class);
-            (task.woke, task.runtime) = (raw.woke != 0, Span(raw.runtime_ns));
-            (task.cgroup, task.tenant) = (CgroupId(raw.cgroup), TenantId(raw.tenant));
-            Some(Event::Runnable(task))
+    fn decode(&mut self, bytes: &[u8]) -> Option<Event> {
+        let (raw, cpus) = tt_event::read_from_prefix(bytes).ok()?;
+        let (ticket, cpu) = (Ticket { task: TaskId(raw.pid), seq: raw.seq }, CpuId(raw.cpu));
+        match raw.kind {
+            TT_EVENT_RUNNABLE => {
+                let mut task = Task::default();
+                task.cpus = if cpus.is_empty() { None } else { self.affinity(cpus) };
+                (task.ticket, task.cpu, task.weight, task.class) =
+                    (ticket, cpu, raw.weight, raw.class);
+                (task.woke, task.runtime) = (raw.woke != 0, Span(raw.runtime_ns));
+                (task.cgroup, task.tenant) = (CgroupId(raw.cgroup), TenantId(raw.tenant));
+                Some(Event::Runnable(task))
+            }
+            TT_EVENT_GONE => Some(Event::Gone(ticket)),
+            TT_EVENT_OUTCOME => Some(
+                refusal(raw.outcome)
+                    .map_or(Event::Committed(ticket, cpu), |why| Event::Refused(ticket, cpu, why)),
+            ),
+            TT_EVENT_IDLE => Some(Event::Idle(cpu)),
+            _ => None,
         }
-        TT_EVENT_GONE => Some(Event::Gone(ticket)),
-        TT_EVENT_OUTCOME => Some(
-            refusal(raw.outcome)
-                .map_or(Event::Committed(ticket, cpu), |why| Event::Refused(ticket, cpu, why)),
-        ),
-        TT_EVENT_IDLE => Some(Event::Idle(cpu)),
-        _ => None,
     }
-}
-
 }
 
 pub struct Inbox {

@@ -174,12 +174,7 @@ fn describe_machine(skel: &mut OpenSchedSkel<'_>, topology: &Topology) -> libbpf
         }
     }
     let maps = &mut skel.maps;
-    for map in [
-        &mut maps.sched_mailboxes,
-        &mut maps.sched_stats,
-       
-        &mut maps.sched_alarms,
-    ] {
+    for map in [&mut maps.sched_mailboxes, &mut maps.sched_stats, &mut maps.sched_alarms] {
         map.set_max_entries(cpus)?;
     }
     maps.sched_tallies.set_max_entries(domains * TT_MAX_GROUPS)

@@ -127,8 +127,11 @@ impl Bench {
 
     /// Adds a job.
     pub fn add(&mut self, job: Job) -> JobId {
-        let mut task =
-            Task { weight: job.weight, cpus: Some((job.cpus & self.all_cpus()).into()), ..Task::default() };
+        let mut task = Task {
+            weight: job.weight,
+            cpus: Some((job.cpus & self.all_cpus()).into()),
+            ..Task::default()
+        };
         task.ticket.task = TaskId(self.jobs.len() as u32);
         self.jobs.push(State {
             job,
@@ -391,7 +394,11 @@ impl Bench {
         let class = &self.plan.classes[usize::from(job.task.class)];
         let preempts = match class.order {
             _ if job.task.class != present.task.class => class.preempts_later,
-            Order::LeastService => class.preempts_own && present.task.runtime >= class.slice * 2,
+            Order::LeastService => {
+                class.preempts_own
+                    && (present.task.runtime >= class.slice * 2
+                        || job.waiting_since.is_some_and(|since| self.now - since >= class.slice))
+            }
             Order::VirtualTime => class.preempts_own,
             _ => false,
         };
