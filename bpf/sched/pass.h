@@ -250,24 +250,20 @@ __noinline int advance(u32 index)
 	return 0;
 }
 
-/* Step 3: pulls along a group that is not waiting, and finds the contender furthest behind. */
+/* Step 3: bounds a contender's credit, and finds the contender furthest behind. */
 __noinline int settle(u32 index)
 {
 	u32 slot;
 	struct tt_group *g = listed(index, &slot), *family = g ? group_at(g->family) : NULL;
-	u64 credit = 0;
+	u64 credit;
 
-	if (!g || !family)
+	if (!g || !family || !g->contends)
 		return 0;
-	family->clock = family->least_weight ? family->least_waiting : family->most;
 	/* Enough to keep the others in the spare lane while it has all the CPUs it can use. */
-	if (family->least_weight)
-		credit = (2 * pass.lag + pass.window) * 100 / family->least_weight;
-	/* Not all at once: a pass can catch a busy group's only task between a queue and a CPU. */
-	if (!g->contends)
-		credit = MIN(credit, time_delta(family->clock, g->vtime)) / 2;
-	g->vtime = later(g->vtime, family->clock - credit);
-	if (g->contends && (!family->floor || time_before(g->vtime, family->floor)))
+	credit = (2 * pass.lag + pass.window) * 100 / (family->least_weight ?: 1);
+	g->vtime = later(g->vtime,
+			 family->least_weight ? family->least_waiting - credit : family->most);
+	if (!family->floor || time_before(g->vtime, family->floor))
 		family->floor = g->vtime ?: 1;
 	return 0;
 }
@@ -281,6 +277,16 @@ __noinline int measure(u32 index)
 
 	if (!g || !family)
 		return 0;
+	/*
+	 * The others are pulled up to that contender and no further, or they would seem ahead of it
+	 * for no use of their own. Not all at once: a pass can catch a busy group's only task
+	 * between a queue and a CPU.
+	 */
+	family->clock = family->floor ?: family->most;
+	if (!g->contends && time_before(g->vtime, family->clock))
+		g->vtime =
+			family->clock -
+			MIN(family->clock - g->vtime, 2 * pass.lag * 100 / MAX(g->weight, 1)) / 2;
 	if (family->floor)
 		lead = time_delta(g->vtime, family->floor) * g->weight / 100;
 	if (lead > pass.lag + MAX_LEAD) {

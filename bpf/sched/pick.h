@@ -29,10 +29,13 @@ __noinline bool take_first(struct search *s __arg_nonnull, u32 queue, bool conte
 {
 	struct tt_plan *plan = plan_at(s->plan);
 	struct task_struct *p;
+	bool mixed;
 
 	if (!plan)
 		return false;
-	if (!contest && !plan->exclusive)
+	/* The spare lane mixes classes, which keep their CPUs there. */
+	mixed = plan->nr_classes > 1 && is_lane(queue, s->enclave, SPARE_LANE);
+	if (!contest && !mixed && !plan->exclusive)
 		return scx_bpf_dsq_move_to_local(queue, 0);
 
 	s->seen = 0;
@@ -42,7 +45,8 @@ __noinline bool take_first(struct search *s __arg_nonnull, u32 queue, bool conte
 		if (!t || (contest && time_before(s->key, p->scx.dsq_vtime)) ||
 		    ++s->seen > SCAN_LIMIT)
 			break;
-		if (!may_run_on(p, s->cpu))
+		if (!may_run_on(p, s->cpu) ||
+		    (mixed && !t->misfit && !class_has_cpu(class_of(plan, t->class), s->cpu)))
 			continue;
 		/* Rescued tasks have waited long enough to clear the core. */
 		if (plan->exclusive && !t->own &&

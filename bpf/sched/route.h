@@ -20,7 +20,7 @@ struct task_route {
 	u32 cpu; /* one that may serve the queue */
 	u32 class;
 	u32 lane;
-	u32 pad;
+	u32 misfit; /* its affinity has none of its class's CPUs */
 };
 
 /*
@@ -137,6 +137,7 @@ __noinline u32 relocate(struct task_struct *p __arg_trusted, struct task_route *
 		return OWN_LANE;
 	r->cpu = cpu;
 	/* Affinity wins over a class's CPUs, but a class that was given none is meant to wait. */
+	r->misfit = !starved;
 	return starved ? r->class : SPARE_LANE;
 }
 

@@ -182,6 +182,7 @@ void BPF_STRUCT_OPS(trimtab_enqueue, struct task_struct *p, u64 flags)
 	t->class = r.class;
 	t->lane = r.lane;
 	t->cpu = r.cpu;
+	t->misfit = r.misfit;
 	t->queued_at = now;
 	t->committed = t->rescued = false;
 
@@ -241,7 +242,7 @@ __noinline int reconsider(struct task_struct *p __arg_trusted, struct search *s 
 	}
 	if (r.queue >= HELD_QUEUES || r.cpu != s->cpu || core_is_wanted(s->cpu, c))
 		return 0;
-	if (r.lane < SPARE_LANE && !class_has_cpu(class_of(plan, r.class), s->cpu))
+	if (r.lane != OWN_LANE && !r.misfit && !class_has_cpu(class_of(plan, r.class), s->cpu))
 		return 0;
 	s->mid_slice &= r.lane == c->lane && t->enclave == c->enclave;
 	s->lane = r.lane;

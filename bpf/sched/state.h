@@ -71,6 +71,7 @@ struct task_state {
 	bool committed;
 	bool rescued;
 	bool woke;
+	bool misfit; /* see struct task_route */
 };
 
 /* What a CPU is running. Written under its runqueue's lock. */

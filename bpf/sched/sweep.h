@@ -70,6 +70,7 @@ __noinline bool move_task(u32 pid, u32 from, u32 cpu, bool rescue, u64 now)
 	count_waiting(r.queue, group, 1);
 	t->class = r.class;
 	t->lane = r.lane;
+	t->misfit = r.misfit;
 	t->rescued = rescue;
 	scx_bpf_dsq_move_set_vtime(&it, r.key + (r.queue < CPU_QUEUES ? plan->key_base : 0));
 	moved = scx_bpf_dsq_move_vtime(&it, p, r.queue, 0);

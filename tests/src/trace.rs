@@ -11,6 +11,7 @@ const TRACING: &str = "/sys/kernel/tracing";
 pub struct Stay {
     pub cpu: u32,
     pub name: String,
+    pub tid: u32,
     pub from: f64,
     pub to: f64,
 }
@@ -31,14 +32,16 @@ pub fn stays_during(work: impl FnOnce()) -> Vec<Stay> {
     let parse = |line: &str| {
         let (head, fields) = line.split_once(": sched_switch:")?;
         let cpu = head.rsplit_once('[')?.1.split(']').next()?.parse().ok()?;
-        let name = fields.split_once("next_comm=")?.1.split_once(" next_pid=")?.0.to_owned();
-        Some((cpu, head.rsplit(' ').next()?.parse::<f64>().ok()?, name))
+        let (name, rest) = fields.split_once("next_comm=")?.1.split_once(" next_pid=")?;
+        let task = (name.to_owned(), rest.split(' ').next()?.parse().ok()?);
+        Some((cpu, head.rsplit(' ').next()?.parse::<f64>().ok()?, task))
     };
     let (mut stays, mut present) = (Vec::new(), BTreeMap::new());
-    for (cpu, at, name) in read(&format!("{TRACING}/trace")).lines().filter_map(parse) {
-        stays.extend(present.insert(cpu, (at, name)).map(|(from, name)| Stay {
+    for (cpu, at, task) in read(&format!("{TRACING}/trace")).lines().filter_map(parse) {
+        stays.extend(present.insert(cpu, (at, task)).map(|(from, (name, tid))| Stay {
             cpu,
             name,
+            tid,
             from,
             to: at,
         }));

@@ -114,6 +114,23 @@ fn weights_divide_a_capped_parents_quota() {
 }
 
 #[test]
+fn groups_within_their_shares_are_not_put_behind_beside_a_light_hog() {
+    let daemon = Daemon::start("shinjuku");
+    let (hog, first, second) =
+        (Cgroup::new("hog").with("cpu.weight", "1"), Cgroup::new("first"), Cgroup::new("second"));
+    let napping = "--cpus 1 --threads 2 --burst-us 1000 --nap-us 10000";
+    let tasks =
+        [first.spin(napping), second.spin(napping), hog.spin(&format!("{BUSY} --threads 2"))];
+    // Starting up may have put them behind, rightly.
+    tasks[2].await_cpu_time(1.0);
+    let behind = |name: &str| sh(&format!("trimtab why {name} | grep 'has been behind'")).out;
+    let before = ["first", "second"].map(behind);
+    tasks[2].await_cpu_time(2.0);
+    assert_eq!(["first", "second"].map(behind), before);
+    daemon.finish();
+}
+
+#[test]
 fn two_hundred_spinners_under_one_percent_freeze_thaw_and_die_promptly() {
     let daemon = Daemon::start("fair");
     let crowd = Cgroup::new("crowd");

@@ -48,17 +48,12 @@ fn each_cache_domain_has_queues_of_its_own_and_work_still_spreads() {
     assert!(daemon.count("/steals") > 0);
 
     // With one queue for both domains, half of all switches would cross between them.
-    let program = r#"tracepoint:sched:sched_switch /args.prev_comm == "spinner"/ { @switches = count(); }
-        tracepoint:sched:sched_migrate_task /args.comm == "spinner" && args.orig_cpu / 2 != args.dest_cpu / 2/ { @crossings = count(); }
-        interval:s:3 { exit(); }"#;
-    let counts = sh(&format!("bpftrace -q -e '{program}'")).ok();
-    let count = |name: &str| {
-        counts.lines().find_map(|line| line.strip_prefix(name)?.parse::<u32>().ok()).unwrap_or(0)
+    let mut domains = std::collections::HashMap::new();
+    let crossed = |stay: &&Stay| {
+        domains.insert(stay.tid, stay.cpu / 2).is_some_and(|last| last != stay.cpu / 2)
     };
-    assert!(
-        count("@switches: ") > 200 && count("@crossings: ") * 10 < count("@switches: "),
-        "{counts}"
-    );
+    let crossings = stays.iter().filter(crossed).count();
+    assert!(stays.len() > 200 && crossings * 10 < stays.len(), "{crossings} of {}", stays.len());
     daemon.finish();
 }
 

@@ -117,7 +117,7 @@ fn limits(group: &GroupStats, path: &str, lag: Span) -> Vec<Note> {
         let (throttled, periods, held) =
             (group.throttled_periods, group.periods, rough(Span(group.throttled_ns)));
         let decision = format!(
-            "was throttled in {throttled} of {periods} periods, for {held}; {} tasks are held now",
+            "was throttled in {throttled} of {periods} periods, for {held}; tasks held now: {}",
             group.held
         );
         let used = rough(Span(group.last_period_used_ns));
