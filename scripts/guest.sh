@@ -51,9 +51,7 @@ while [ $# -gt 0 ]; do
 	shift
 done
 
-# QEMU 7.2 crashes a guest with several CPUs when a tracepoint is switched on.
-qemu-system-x86_64 --version 2>/dev/null | grep -qE 'version [1-9][0-9]\.' ||
-	die "QEMU 10 or newer is needed; run scripts/setup.sh guest"
+has_qemu || die "QEMU 10 or newer is needed; run scripts/setup.sh guest"
 kernel_dir=$("$ROOT/scripts/guest/kernel.sh" "$kernel")
 disk=$("$ROOT/scripts/guest/rootfs.sh")
 

@@ -46,3 +46,6 @@ lock_cache() {
 
 # Prints a short digest of the named files, to key a cache entry on its recipe.
 digest() { cat "$@" | sha256sum | cut -c1-12; }
+
+# QEMU 7.2 crashes a guest with several CPUs when a tracepoint is switched on.
+has_qemu() { qemu-system-x86_64 --version 2>/dev/null | grep -E 'version [1-9][0-9]\.' >/dev/null; }

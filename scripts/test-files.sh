@@ -12,5 +12,38 @@ cp "$(cargo test --release --workspace --test guest --no-run --message-format js
 	grep -oP '"executable":"\K[^"]*/guest-[^"]*')" "$files/guest-tests"
 cc -O2 -std=c11 -D_DEFAULT_SOURCE -Wall -Wextra -Werror -pedantic -Iuserspace/hint/include \
 	tests/hint-batch.c -o "$files/hint-batch"
-scripts/peers.sh scx_bpfland scx_loader scxctl | xargs -d '\n' ln -st "$files"
+scripts/bpf-clang -g -O2 -Wall -Werror -target bpf -c tests/other-scheduler.bpf.c \
+	-o "$files/other-scheduler.o"
+scripts/peers.sh scx_loader scxctl | xargs -d '\n' ln -st "$files"
+cp scripts/bpftrace/*.bt "$files/"
+
+say "Packaging"
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+for revision in 1 2; do mv "$(scripts/deb.sh "$revision")" "$files/"; done
+make --silent install DESTDIR="$work/root"
+tar -C "$work/root" --owner 0 --group 0 -cf "$files/make-install.tar" usr
+
+# A repository of the files as they are now, committed or not. Both builds below take it as any
+# user would, from a folder that has none of the checkout's cargo settings.
+mkdir "$work/trimtab"
+git ls-files -z --cached --others --exclude-standard |
+	tar --null --ignore-failed-read -T - -c | tar -C "$work/trimtab" -x
+git -C "$work/trimtab" init -q
+git -C "$work/trimtab" add .
+git -C "$work/trimtab" -c user.name=test -c user.email=test@localhost commit -q -m test
+cd "$work"
+# Sharing the build folder saves compiling the dependencies again.
+export CARGO_TARGET_DIR=${RELEASE%/release}
+
+say "Building and testing a copy of the example policy"
+cp -r trimtab/examples/my-policy .
+sed -i "s|path = \"[^\"]*\"|git = \"file://$work/trimtab\"|" my-policy/Cargo.toml
+(cd my-policy && cargo test --quiet --release >&2 && cargo build --quiet --release)
+cp "$CARGO_TARGET_DIR/release/my-policy" "$files/"
+
+say "Running cargo install --git"
+BPF_CLANG=$ROOT/scripts/bpf-clang cargo install --quiet --locked --git "file://$work/trimtab" \
+	--root "$work/cargo" trimtab >&2
+cp -r cargo/bin "$files/by-cargo"
 echo "$files"

@@ -26,7 +26,7 @@ newest|basics:: faults::a_free|--cpus 4
 newest|cgroups::weights_and swap::every|--cpus 2
 6.18|policies::|--icount
 6.18|topology::|$numa
-6.18|large::|--cpus 2,maxcpus=512
+6.18|large::|--cpus 2,maxcpus=512,sockets=256,cores=2
 6.18|systemd::|--cpus 2 --systemd"
 
 files=$("$ROOT/scripts/test-files.sh")

@@ -1,0 +1,41 @@
+# `make` builds target/release/. Each target installs what it needs first; see scripts/setup.sh.
+
+.PHONY: build demo test bench shell lint install uninstall deb guest
+
+build:
+	@scripts/setup.sh build
+	cargo build --release --locked --workspace
+
+guest: build
+	@scripts/setup.sh guest
+
+demo: guest
+	@scripts/bench.sh demo
+
+# ONLY="enclaves 6.16" runs only the boots that mention one of those words.
+test: guest
+	cargo test --release --locked --workspace
+	@scripts/test.sh $(ONLY)
+
+# SUITES="switching latency" runs only those.
+bench: guest
+	@scripts/setup.sh bench
+	@scripts/bench.sh $(SUITES)
+
+# GUEST="--kernel 6.16 --cpus 4" takes the options of scripts/guest.sh.
+shell: guest
+	@scripts/guest.sh $(GUEST)
+
+lint:
+	@scripts/setup.sh build lint
+	@scripts/lint.sh
+
+# It does not build, since root seldom has the user's Rust. PREFIX and DESTDIR work as usual.
+install:
+	@scripts/install.sh
+
+uninstall:
+	@scripts/install.sh --remove
+
+deb: build
+	@scripts/deb.sh

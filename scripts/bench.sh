@@ -1,0 +1,35 @@
+#!/usr/bin/env bash
+# Runs benchmark suites in guests and prints their tables. With no arguments it runs them all.
+# `trimtab-load bench --help` describes the suites.
+
+# shellcheck source=scripts/lib.sh
+. "$(dirname "$0")/lib.sh"
+
+[ $# -gt 0 ] || set -- switching latency memcached daemon curve cores
+peers=(scx_bpfland scx_lavd scx_cosmos scx_rustland)
+# The demo does not make a newcomer wait for the peers to build.
+if [ "$*" = demo ] && [ -z "${PEERS:-}" ]; then
+	paths=$("$ROOT/scripts/peers.sh" --cached "${peers[@]}")
+	[ "$(grep -c . <<<"$paths")" = ${#peers[@]} ] ||
+		say "To compare with four scx schedulers too, run 'make demo PEERS=1' (15 minutes more, once)"
+else
+	paths=$("$ROOT/scripts/peers.sh" "${peers[@]}")
+fi
+options=(--memory 4G --timeout 7200)
+while read -r path; do [ -z "$path" ] || options+=(--bin "$path"); done <<<"$paths"
+
+counted=()
+for suite in "$@"; do [ "$suite" = cores ] || counted+=("$suite"); done
+out=$RELEASE/bench
+if [ ${#counted[@]} -gt 0 ]; then
+	say "Booting Linux 6.18 on one instruction-counted CPU"
+	"$ROOT/scripts/guest.sh" "${options[@]}" --icount --out "$out" -- trimtab-load bench "${counted[@]}"
+fi
+if [[ " $* " = *" curve "* ]]; then
+	gnuplot -e "data='$out/curve.dat'" "$ROOT/scripts/curve.gnuplot" >"$out/latency.svg"
+	say "The plot is $out/latency.svg"
+fi
+if [[ " $* " = *" cores "* ]]; then
+	say "Booting Linux 6.18 on two emulated cores of two CPUs"
+	"$ROOT/scripts/guest.sh" "${options[@]}" --cpus 4,threads=2 -- trimtab-load bench cores
+fi

@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Every linter. The BPF C is compiled with -Wall -Werror in each build, clippy's included.
+
+# shellcheck source=scripts/lib.sh
+. "$(dirname "$0")/lib.sh"
+
+cd "$ROOT"
+say "rustfmt, clang-format and shellcheck"
+cargo fmt --all --check
+cargo fmt --manifest-path examples/my-policy/Cargo.toml --check
+git ls-files -z '*.c' '*.h' | xargs -0 clang-format-19 --dry-run -Werror
+git grep -lzE '^(#!.*sh|# shellcheck shell=.*)$' | xargs -0 shellcheck --external-sources
+say "clippy"
+cargo clippy --release --workspace --all-targets --test guest -- -D warnings
+cargo clippy --release --manifest-path examples/my-policy/Cargo.toml --all-targets \
+	--target-dir "$RELEASE/example" -- -D warnings
