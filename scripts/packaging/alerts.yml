@@ -1,0 +1,30 @@
+# Prometheus alerting rules for Trimtab. Name this file under rule_files.
+groups:
+  - name: trimtab
+    rules:
+      - alert: TrimtabFallback
+        expr: trimtab_sched_fallback_active == 1
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: "The built-in plan runs in place of the policy of {{ $labels.enclave }} on {{ $labels.instance }}"
+          description: "`trimtab status` gives the cause."
+      - alert: TrimtabFallbackRepeats
+        expr: increase(trimtab_sched_fallbacks_total[15m]) > 3
+        labels: { severity: warning }
+        annotations:
+          summary: "The policy of {{ $labels.enclave }} on {{ $labels.instance }} keeps falling back"
+          description: "The daemon's log gives each cause."
+      - alert: TrimtabEjected
+        expr: increase(trimtab_sched_ejections_total[15m]) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "The kernel ejected Trimtab's scheduler on {{ $labels.instance }}"
+          description: "`trimtab status` gives the kernel's reason, and the daemon's log has its dump."
+      - alert: TrimtabDetached
+        expr: trimtab_sched_detached == 1
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "Trimtab's scheduler is off on {{ $labels.instance }}"
+          description: "Once the cause is gone, `trimtab reload` attaches it again."
