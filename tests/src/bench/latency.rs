@@ -90,15 +90,15 @@ pub fn targets() {
 }
 
 pub fn curve() {
-    const LOADS: [u32; 6] = [10, 30, 50, 60, 70, 80];
+    const LOADS: [u32; 5] = [10, 30, 50, 70, 80];
     let table = Table::new(
         "Wave's mix: short p99 in µs by load, instruction-counted",
-        &["Scheduler", "10%", "30%", "50%", "60%", "70%", "80%"],
+        &["Scheduler", "10%", "30%", "50%", "70%", "80%"],
     );
     let mut data = String::new();
     for scheduler in field(&["shinjuku", SLO]) {
         let tails = under(scheduler, || {
-            LOADS.map(|load| mix(scheduler, &format!("--load 0.{load}")).short.p99)
+            LOADS.map(|load| mix(scheduler, &format!("--load 0.{load} --seconds 2")).short.p99)
         });
         table.row(
             label(scheduler),

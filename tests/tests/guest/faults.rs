@@ -186,15 +186,17 @@ fn sysrq_ejects_us_for_good_and_another_scheduler_is_left_alone() {
         (&"detached".into(), &Value::Null)
     );
 
-    let other = Process::spawn("scx_bpfland >/dev/null 2>&1");
+    sh("bpftool struct_ops register /usr/local/bin/other-scheduler.o /sys/fs/bpf/other").ok();
     wait_until("the other scheduler", || guest::scheduler().is_some());
     let attachments = guest::enable_seq();
-    sh("trimtab reload").refused("bpfland");
-    sh("trimtab run").refused("bpfland");
-    assert!(sh("trimtab status").refused("not attached").out.contains("bpfland"));
-    assert!(guest::scheduler().unwrap().contains("bpfland") && guest::enable_seq() == attachments);
+    sh("trimtab reload").refused("someone_else");
+    sh("trimtab run").refused("someone_else");
+    assert!(sh("trimtab status").refused("not attached").out.contains("someone_else"));
+    assert!(
+        guest::scheduler().unwrap().contains("someone_else") && guest::enable_seq() == attachments
+    );
 
-    drop(other);
+    sh("rm -r /sys/fs/bpf/other").ok();
     guest::await_detached();
     sh("trimtab reload && trimtab status").ok();
     daemon.stop();

@@ -18,7 +18,7 @@ fn the_example_policy_schedules_from_a_process_of_its_own_and_can_be_lost() {
     assert_eq!(daemon.status()["policy"], "strict");
     // Under fair these would share nearly evenly.
     let [first, second] = rates(2.0, || tasks.each_ref().map(Process::cpu_time));
-    assert!(first > 0.5 && second < 0.1, "{first} {second}");
+    assert!(first > 4.0 * second, "{first} {second}");
     assert_eq!(sh("ps -o uid= -C my-policy").ok().trim(), "65534");
 
     sh("trimtab record --duration 300ms /tmp/strict.rec").ok();

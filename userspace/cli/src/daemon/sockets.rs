@@ -126,7 +126,10 @@ fn serve(mut client: UnixStream, desk: &Desk) -> Result<()> {
                 let _ = client.read_exact(&mut [0]);
             }
             let loan = loan?;
-            desk.call(move |daemon| Ok(daemon.end_loan(loan)))
+            desk.call(move |daemon| {
+                daemon.end_loan(loan);
+                Ok(())
+            })
         }
         Ok(Request::Record { subsystem, enclave }) => {
             let (frames, recorded) = sync_channel(RECORDING_BACKLOG);
