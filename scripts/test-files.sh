@@ -46,4 +46,6 @@ say "Running cargo install --git"
 BPF_CLANG=$ROOT/scripts/bpf-clang cargo install --quiet --locked --git "file://$work/trimtab" \
 	--root "$work/cargo" trimtab >&2
 cp -r cargo/bin "$files/by-cargo"
+# Installing moved the programs out of the build folder.
+(cd "$ROOT" && cargo build --quiet --release --workspace)
 echo "$files"

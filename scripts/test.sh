@@ -36,6 +36,6 @@ while IFS='|' read -r kernel modules machine; do
 	say "Linux $kernel, ${machine%% --qemu*}: $modules"
 	# shellcheck disable=SC2086 # The machine and the modules are lists of words.
 	"$ROOT/scripts/guest.sh" --kernel "$kernel" $machine --bin "$files/." --timeout 1200 -- \
-		guest-tests --test-threads 1 $modules || failed+=("$kernel $modules")
+		guest-tests --test-threads 1 $modules </dev/null || failed+=("$kernel $modules")
 done <<<"$boots"
 [ ${#failed[@]} = 0 ] || die "these boots failed: $(printf '\n  %s' "${failed[@]}")"

@@ -59,7 +59,8 @@ pub fn scheduler() -> Option<String> {
 
 /// How many times any scheduler has attached since boot.
 pub fn enable_seq() -> u64 {
-    read("/sys/kernel/sched_ext/enable_seq").parse().expect("a number")
+    let count = std::fs::read_to_string("/sys/kernel/sched_ext/enable_seq");
+    count.map_or(0, |count| count.trim().parse().expect("a number"))
 }
 
 pub fn await_detached() {
