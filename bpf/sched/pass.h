@@ -280,13 +280,12 @@ __noinline int measure(u32 index)
 	/*
 	 * The others are pulled up to that contender and no further, or they would seem ahead of it
 	 * for no use of their own. Not all at once: a pass can catch a busy group's only task
-	 * between a queue and a CPU.
+	 * between a queue and a CPU. What it keeps is well under the lag, so it puts nobody behind.
 	 */
 	family->clock = family->floor ?: family->most;
 	if (!g->contends && time_before(g->vtime, family->clock))
-		g->vtime =
-			family->clock -
-			MIN(family->clock - g->vtime, 2 * pass.lag * 100 / MAX(g->weight, 1)) / 2;
+		g->vtime = family->clock -
+			   MIN(family->clock - g->vtime, pass.lag * 100 / MAX(g->weight, 1)) / 2;
 	if (family->floor)
 		lead = time_delta(g->vtime, family->floor) * g->weight / 100;
 	if (lead > pass.lag + MAX_LEAD) {

@@ -22,8 +22,26 @@ struct Pair {
     handoffs: AtomicU64,
 }
 
+/// Since 6.17 a process on one CPU has 16 futex buckets, and with thousands of sleepers the walk
+/// along a bucket would be most of what is measured. Older kernels refuse this, and have more.
+fn widen_futex_hash() {
+    const PR_FUTEX_HASH: libc::c_int = 78;
+    const SET_SLOTS: libc::c_ulong = 1;
+    // SAFETY: this request takes only numbers.
+    unsafe {
+        libc::prctl(
+            PR_FUTEX_HASH,
+            SET_SLOTS,
+            32768 as libc::c_ulong,
+            0 as libc::c_ulong,
+            0 as libc::c_ulong,
+        )
+    };
+}
+
 /// Microseconds for each hand-off. The threads go on until the process exits.
 pub fn run(args: &Args) -> f64 {
+    widen_futex_hash();
     let pairs: Vec<Arc<Pair>> = (0..args.tasks / 2).map(|_| Arc::default()).collect();
     let all_made = Arc::new(Barrier::new(pairs.len() * 2 + 1));
     for (pair, side) in pairs.iter().flat_map(|pair| [(pair, 0), (pair, 1)]) {

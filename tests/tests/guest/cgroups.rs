@@ -123,10 +123,15 @@ fn groups_within_their_shares_are_not_put_behind_beside_a_light_hog() {
         [first.spin(napping), second.spin(napping), hog.spin(&format!("{BUSY} --threads 2"))];
     // Starting up may have put them behind, rightly.
     tasks[2].await_cpu_time(1.0);
-    let behind = |name: &str| sh(&format!("trimtab why {name} | grep 'has been behind'")).out;
-    let before = ["first", "second"].map(behind);
-    tasks[2].await_cpu_time(2.0);
-    assert_eq!(["first", "second"].map(behind), before);
+    let behind = |name: &str| {
+        let time =
+            sh(&format!("trimtab why {name} | grep -oP 'behind other cgroups for \\K[^,]*'")).out;
+        time.parse::<trimtab_policy::Span>().map_or(0.0, |time| time.0 as f64 / 1e9)
+    };
+    // Not zero: time that the host takes from an emulated CPU is billed to whoever was on it.
+    let shares = rates(3.0, || ["first", "second"].map(behind));
+    println!("the shares of the time spent behind: {shares:?}");
+    assert!(shares.iter().all(|share| *share < 0.15), "{shares:?}");
     daemon.finish();
 }
 

@@ -10,36 +10,6 @@ use trimtab_tests::load::spin::Report;
 
 use crate::{as_realtime, spin};
 
-/// Wakes five threads one after another, and returns the order in which they saw themselves run.
-fn order_under(daemon: &Daemon, act: &str) -> Vec<usize> {
-    daemon.swap("fair").ok();
-    let subjects = Cgroup::new("subjects");
-    let script = "read -r _ <$0; echo $1 >>/tmp/order";
-    sh("rm -f /tmp/order /tmp/gate*; for n in 0 1 2 3 4; do mkfifo /tmp/gate$n; done").ok();
-    let mut waiters = [0, 1, 2, 3, 4].map(|n| {
-        Process::spawn(&subjects.enter(&format!("taskset 1 sh -c '{script}' /tmp/gate{n} {n}")))
-    });
-    let mut gates = [0, 1, 2, 3, 4]
-        .map(|n| std::fs::File::options().write(true).open(format!("/tmp/gate{n}")).unwrap());
-    for waiter in &waiters {
-        wait_until("a waiter to read", || {
-            read(&format!("/proc/{}/wchan", waiter.pid())).contains("pipe_read")
-        });
-    }
-    daemon.swap(&format!("puppet act={act} number=5 cgroups=subjects")).ok();
-    gates.iter_mut().for_each(|gate| std::io::Write::write_all(gate, b"\n").unwrap());
-    waiters.iter_mut().for_each(|waiter| assert!(waiter.wait().success()));
-    read("/tmp/order").lines().map(|n| n.parse().unwrap()).collect()
-}
-
-#[test]
-fn a_policy_that_orders_tasks_backwards_makes_them_run_backwards() {
-    let daemon = Daemon::testbed(&sched("fair", "max_wait = '5s'"));
-    assert_eq!(order_under(&daemon, "forwards"), [0, 1, 2, 3, 4]);
-    assert_eq!(order_under(&daemon, "backwards"), [4, 3, 2, 1, 0]);
-    daemon.finish();
-}
-
 #[test]
 fn plans_in_fifo_and_deadline_order_ignore_nice_and_come_before_later_classes() {
     let (daemon, subjects) =
@@ -148,11 +118,13 @@ fn a_full_ring_loses_no_task() {
     // Too patient for the watchdog or the rescue to help: only a briefing can.
     let daemon =
         Daemon::with_config("[sched]\npolicy = 'fifo'\ndeadline = '10s'\nmax_wait = '10s'");
-    let (gate, count) = (Arc::new((Mutex::new(false), Condvar::new())), 6000);
+    let (gate, count) = (Arc::new((Mutex::new(false), Condvar::new())), 2000);
     daemon.swap("fair").ok();
     let waiter = |_| {
         let gate = Arc::clone(&gate);
         trimtab_tests::load::small_thread(move || {
+            // A pinned task's event has its mask, and the ring holds about 1,400 of those.
+            crate::pin(0, &[0]).unwrap();
             drop(gate.1.wait_while(gate.0.lock().unwrap(), |open| !*open))
         })
     };

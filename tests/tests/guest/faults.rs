@@ -4,20 +4,13 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, setpriority_process};
-use rustix::thread::{CpuSet, sched_setaffinity};
 use serde_json::Value;
 use trimtab_tests::cgroup::Cgroup;
 use trimtab_tests::daemon::{Daemon, sched};
 use trimtab_tests::guest::{self, Process, rates, read, sh, wait_until, write};
 use trimtab_tests::load::spin::Report;
 
-use crate::{as_realtime, assert_near, spin};
-
-fn pin(tid: u32, cpus: &[usize]) -> rustix::io::Result<()> {
-    let mut set = CpuSet::new();
-    cpus.iter().for_each(|cpu| set.set(*cpu));
-    sched_setaffinity(Pid::from_raw(tid as i32), &set)
-}
+use crate::{as_realtime, assert_near, pin, spin};
 
 #[test]
 fn nice_values_give_nine_to_one_and_follow_a_renice() {

@@ -15,12 +15,21 @@ mod systemd;
 mod tools;
 mod topology;
 
+use rustix::process::Pid;
+use rustix::thread::{CpuSet, sched_setaffinity};
 use trimtab_tests::guest::Process;
 
 const POLICIES: [&str; 6] = ["fair", "fifo", "shinjuku", "slo", "colocate", "tableau"];
 
 fn spin(args: &str) -> Process {
     Process::ready(&format!("trimtab-load spin {args}"))
+}
+
+/// Thread 0 is the caller.
+fn pin(tid: u32, cpus: &[usize]) -> rustix::io::Result<()> {
+    let mut set = CpuSet::new();
+    cpus.iter().for_each(|cpu| set.set(*cpu));
+    sched_setaffinity(Pid::from_raw(tid as i32), &set)
 }
 
 /// Does something on a thread that needs no sched_ext scheduler to run.

@@ -1,15 +1,62 @@
 //! What each policy is for, on one CPU whose clock counts instructions. The margins are wide:
 //! these show that a policy acts, and `make bench` measures how well.
 
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::mpsc;
+
+use serde_json::json;
 use trimtab_tests::cgroup::Cgroup;
-use trimtab_tests::daemon::{Daemon, sched};
-use trimtab_tests::guest::{AS_NOBODY, Process, rates, sh};
+use trimtab_tests::daemon::{Daemon, request, sched};
+use trimtab_tests::guest::{AS_NOBODY, Process, rates, read, sh, wait_until, write};
 use trimtab_tests::load::{mix, spin::Report};
 
-use crate::spin;
+use crate::{as_realtime, spin};
 
 fn mix(args: &str) -> mix::Report {
     sh(&format!("trimtab-load mix --seconds 0.5 {args}")).json()
+}
+
+/// Wakes five threads one after another, and returns the place in which each found itself running.
+fn places_under(act: &str) -> [usize; 5] {
+    let swap = |choice| {
+        request(&json!({ "request": "swap", "subsystem": "sched", "choice": choice })).unwrap()
+    };
+    let (next, (tell, tids)) = (&AtomicUsize::new(0), mpsc::channel());
+    std::thread::scope(|scope| {
+        let waiters = [(); 5].map(|()| {
+            let ((open, gate), tell) = (mpsc::channel(), tell.clone());
+            let waiter = scope.spawn(move || {
+                tell.send(rustix::thread::gettid().as_raw_pid()).unwrap();
+                gate.recv().map(|()| next.fetch_add(1, SeqCst)).unwrap()
+            });
+            let tid = tids.recv().unwrap();
+            wait_until("a waiter to sleep", || {
+                read(&format!("/proc/{tid}/wchan")).contains("futex")
+            });
+            (open, waiter)
+        });
+        swap(
+            json!({ "policy": "puppet", "params": { "act": act, "number": 5, "cgroups": "subjects" } }),
+        );
+        waiters.iter().for_each(|(open, _)| open.send(()).unwrap());
+        wait_until("all five to run", || next.load(SeqCst) == 5);
+        assert_eq!(request(&json!({ "request": "status" })).unwrap()["sched"]["fallbacks"], 0);
+        swap(json!({ "policy": "fair" }));
+        waiters.map(|(_, waiter)| waiter.join().unwrap())
+    })
+}
+
+#[test]
+fn a_policy_that_orders_tasks_backwards_makes_them_run_backwards() {
+    let (daemon, subjects) =
+        (Daemon::testbed(&sched("fair", "max_wait = '5s'")), Cgroup::new("subjects"));
+    // The waker is real-time, so the five are the only tasks of the cgroup that the policy sees.
+    subjects.set("cgroup.procs", "0");
+    let places =
+        std::panic::catch_unwind(|| as_realtime(|| ["forwards", "backwards"].map(places_under)));
+    write("/sys/fs/cgroup/cgroup.procs", "0");
+    assert_eq!(places.unwrap(), [[0, 1, 2, 3, 4], [4, 3, 2, 1, 0]]);
+    daemon.finish();
 }
 
 #[test]
@@ -85,7 +132,7 @@ fn an_unprivileged_hint_counts_as_far_as_its_cgroup_may_claim() {
     ];
     assert!(rates(0.5, || [tasks[0].cpu_time()])[0] > 0.9);
     drop(tasks);
-    trimtab_tests::guest::wait_until("the pages to be taken back", || {
+    wait_until("the pages to be taken back", || {
         sh("bpftool -j map dump name sched_hints").ok().trim() == "[]"
     });
     daemon.finish();

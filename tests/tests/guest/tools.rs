@@ -82,7 +82,10 @@ fn top_draws_in_a_terminal_and_leaves_it_as_it_was() {
     assert!((10.0..50.0).contains(&row[2].parse::<f64>().unwrap()) && row[4] == "30", "{drawn}");
     daemon.swap("fair").ok();
     screen(&["sched: fair"]);
-    sh("tmux resize-window -x 20 -y 4; tmux resize-window -x 120 -y 30; tmux send-keys q").ok();
+    sh("tmux resize-window -x 20 -y 4; tmux resize-window -x 120 -y 30").ok();
+    daemon.swap("shinjuku").ok();
+    screen(&["sched: shinjuku"]);
+    sh("tmux send-keys q").ok();
     screen(&["ended 0", " icanon"]);
     sh("tmux kill-server").ok();
     assert_eq!(sh("trimtab top --once --json").json::<Value>()[1]["title"], "cgroups");

@@ -28,6 +28,8 @@ pub fn serve<P: Policy>() -> ExitCode {
         );
         return ExitCode::from(2);
     };
+    // The daemon starts us by descriptor, which leaves a number where `ps` shows the name.
+    let _ = std::fs::write("/proc/self/comm", P::NAME);
     match serve_on(Entry::of::<P>(), socket) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
