@@ -64,7 +64,11 @@ pub fn enable_seq() -> u64 {
 }
 
 pub fn await_detached() {
-    wait_until("the kernel's scheduler", || read("/sys/kernel/sched_ext/state") == "disabled");
+    // A kernel without sched_ext has no such file.
+    let state = || std::fs::read_to_string("/sys/kernel/sched_ext/state");
+    wait_until("the kernel's scheduler", || {
+        state().map_or(true, |state| state.trim() == "disabled")
+    });
 }
 
 /// What a finished command said.

@@ -74,7 +74,8 @@ fn nested_weights_and_caps_hold_and_follow_changes() {
     let tasks = [small.spin(&format!("{BUSY} --threads 2")), big.spin(BUSY), other.spin(BUSY)];
     let shares = |seconds| rates(seconds, || [&small, &big, &other].map(Cgroup::usage));
 
-    let [a, b, c] = shares(4.0);
+    // Long enough for the lag, which each level may take at the start, to count for little.
+    let [a, b, c] = shares(8.0);
     assert_near("the parent's share", (a + b) / (a + b + c), 0.5, 0.06);
     assert_near("the big child's part of it", b / (a + b), 0.75, 0.08);
 
