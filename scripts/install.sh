@@ -50,6 +50,6 @@ done
 put 755 share/trimtab/bpftrace/ "$ROOT"/scripts/bpftrace/*.bt
 put 644 share/trimtab/ "$packaging/alerts.yml"
 put 644 share/doc/trimtab/ "$ROOT"/docs/*.{md,svg,png} "$ROOT/LICENSE.md"
-put 644 share/doc/trimtab/examples/ "$ROOT"/policies/*.toml
+put 644 share/doc/trimtab/examples/ "$ROOT"/policies/[a-z]*.toml
 install -m 644 "$made/installed" "$manifest"
 say "Installed under $top"

@@ -310,4 +310,71 @@ struct tt_enlist_args {
 	u32 own;
 };
 
+/* Limits. */
+
+#define TT_MAX_MEMBERS 16384
+#define TT_REPORT_RING_BYTES (1024 * 1024)
+/* A file holds "max", or its controller is off. */
+#define TT_UNLIMITED 0xffffffffffffffffULL
+#define TT_ABSENT 0xfffffffffffffffeULL
+
+struct tt_files {
+	u64 quota_ns;
+	u64 period_ns;
+	u64 memory_high;
+	u64 memory_max;
+};
+
+/* The host's word on a member. A free slot has the id 0. */
+struct tt_grant {
+	u64 id;
+	u64 cpu_millionths; /* the accepted limits, also when only observing; 0 for none */
+	u64 memory_bytes;
+	struct tt_files files; /* what the host takes the cgroup's files to hold */
+};
+
+/* What BPF keeps for a member. */
+struct tt_member {
+	u64 quota_ns;
+	u64 carried_ns; /* drawn in this period before cpu.max was last written */
+	u64 exhausted_quota_ns;
+	u64 counter; /* the address of its page counter */
+	u64 reported_bytes;
+	u64 charged_bytes; /* since then */
+	u64 breached_at;
+};
+
+/* What amount and span_ns hold follows each. */
+enum tt_report_kind {
+	TT_REPORT_PERIOD,	    /* CPU time, and the period */
+	TT_REPORT_THROTTLED_PERIOD, /* likewise */
+	TT_REPORT_EXHAUSTED,	    /* CPU time, and the period so far */
+	TT_REPORT_REFILL,	    /* the CPU time that a write gave away */
+	TT_REPORT_USAGE,	    /* bytes */
+	TT_REPORT_GROWTH,	    /* bytes */
+	TT_REPORT_BREACH,	    /* bytes */
+	TT_REPORT_KILL,
+	TT_REPORT_FILES, /* they are not as the grant says */
+	TT_REPORT_MADE,
+	TT_REPORT_REMOVED,
+};
+
+struct tt_report {
+	enum tt_report_kind kind;
+	u32 pad;
+	u64 id;
+	u64 amount;
+	u64 span_ns;
+};
+
+struct tt_made_report {
+	struct tt_report report;
+	char path[480];
+};
+
+struct tt_sample_args {
+	u32 first;
+	u32 count;
+};
+
 #endif /* TRIMTAB_ABI_H */

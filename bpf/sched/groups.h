@@ -105,8 +105,10 @@ __noinline int spend(u32 cap, u64 ns, u64 now)
 		if (!cap || !g)
 			break;
 		__sync_fetch_and_add(&g->period_used_ns, ns);
-		if (__sync_fetch_and_add(&g->budget_ns, -ns) <= (s64)ns && !g->throttled_at)
+		if (__sync_fetch_and_add(&g->budget_ns, -ns) <= (s64)ns && !g->throttled_at) {
 			g->throttled_at = now;
+			report_quota(g, time_delta(now, g->period_end - g->period_ns) ?: 1, true);
+		}
 		cap = cap_above(g);
 	}
 	return 0;

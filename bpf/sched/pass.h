@@ -101,14 +101,22 @@ static __always_inline void read_cgroup_files(struct tt_group *g)
 	if (quota == g->quota_ns && (!quota || period == g->period_ns))
 		return;
 
-	/* A new limit starts with a full period. A changed one refills nothing, and forgives debt.
+	/*
+	 * A new limit starts with a full period. A changed one refills nothing: this period gains only
+	 * the rise, and debt beyond one quota is forgiven.
 	 */
 	if (!g->quota_ns) {
 		g->budget_ns = quota;
 		g->period_end = pass.now + period;
 		g->period_used_ns = g->throttled_at = 0;
 	} else {
-		g->budget_ns = MIN(MAX(g->budget_ns, -(s64)quota), (s64)quota);
+		s64 rise = quota > g->quota_ns ? quota - g->quota_ns : 0;
+
+		g->budget_ns = MIN(MAX(g->budget_ns + rise, -(s64)quota), (s64)quota);
+		if (g->throttled_at && g->budget_ns > 0) {
+			g->throttled_ns += time_delta(pass.now, g->throttled_at);
+			g->throttled_at = 0;
+		}
 		g->period_end = MIN(g->period_end, pass.now + period);
 	}
 	g->period_ns = period;
@@ -134,6 +142,7 @@ static __always_inline void refill(struct tt_group *g)
 
 	g->last_period_used_ns = __sync_lock_test_and_set(&g->period_used_ns, 0);
 	g->nr_periods++;
+	report_quota(g, 0, since);
 	if (since) {
 		g->nr_throttled++;
 		g->throttled_ns += time_delta(pass.now, since);

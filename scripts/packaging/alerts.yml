@@ -28,3 +28,22 @@ groups:
         annotations:
           summary: "Trimtab's scheduler is off on {{ $labels.instance }}"
           description: "Once the cause is gone, `trimtab reload` attaches it again."
+      - alert: TrimtabLimitsFallback
+        expr: trimtab_limits_fallback_active == 1
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: "Budgets are split evenly on {{ $labels.instance }}, because the limits policy is lost"
+          description: "`trimtab status` gives the cause."
+      - alert: TrimtabLimitsHalted
+        expr: trimtab_limits_halted == 1
+        labels: { severity: critical }
+        annotations:
+          summary: "No budget is enforced on {{ $labels.instance }}"
+          description: "The journal in /run/trimtab cannot be written."
+      - alert: TrimtabOomKill
+        expr: increase(trimtab_limits_oom_kills_total[15m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "A member on {{ $labels.instance }} was killed for want of memory"
+          description: "`trimtab status` shows which, and `trimtab why` the bound that it met."

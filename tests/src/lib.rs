@@ -5,5 +5,7 @@ pub mod bench;
 pub mod cgroup;
 pub mod daemon;
 pub mod guest;
+pub mod limits;
 pub mod load;
+pub mod puppets;
 pub mod trace;

@@ -26,10 +26,12 @@ fn main() -> Result<(), Box<dyn Error>> {
         .generate()?
         .write_to_file(PathBuf::from(env::var("OUT_DIR")?).join("abi.rs"))?;
 
-    scx_cargo::BpfBuilder::new()?
-        .add_cflag("-Wall")
-        .add_cflag("-Werror")
-        .enable_skel("../../bpf/sched/sched.bpf.c", "sched")
-        .build()?;
+    for name in ["sched", "limits"] {
+        scx_cargo::BpfBuilder::new()?
+            .add_cflag("-Wall")
+            .add_cflag("-Werror")
+            .enable_skel(&format!("../../bpf/{name}/{name}.bpf.c"), name)
+            .build()?;
+    }
     Ok(())
 }

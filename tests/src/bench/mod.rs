@@ -3,6 +3,8 @@
 mod cores;
 mod daemon;
 mod latency;
+mod limits;
+mod members;
 mod switching;
 
 use rustix::process::Signal;
@@ -28,6 +30,10 @@ enum Suite {
     Daemon,
     /// `colocate` and `tableau`, in a guest with two cores of two CPUs.
     Cores,
+    /// An application under each way of limiting it, with a plot in /host/out/limits.dat.
+    Limits,
+    /// How fast limits are raised, and the cost of many members.
+    Members,
     /// A short tour.
     Demo,
 }
@@ -47,6 +53,8 @@ pub fn run(args: &Args) {
             Suite::Memcached => latency::memcached(),
             Suite::Daemon => daemon::run(),
             Suite::Cores => cores::run(),
+            Suite::Limits => limits::run(),
+            Suite::Members => members::run(),
             Suite::Demo => latency::demo(),
         }
     }
@@ -101,7 +109,7 @@ impl Table {
             heading
                 .iter()
                 .enumerate()
-                .map(|(index, title)| title.chars().count().max(if index == 0 { 16 } else { 7 }))
+                .map(|(index, title)| title.chars().count().max(if index == 0 { 19 } else { 7 }))
                 .collect(),
         );
         println!("\n{title}\n");

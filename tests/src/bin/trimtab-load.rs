@@ -10,6 +10,10 @@ enum Command {
     Handoff(load::handoff::Args),
     Mix(load::mix::Args),
     Cache(load::cache::Args),
+    Allocate(load::memory::Allocate),
+    Reread { path: String },
+    Api { cached_mib: usize },
+    Crowd { members: u64 },
     Bench(bench::Args),
 }
 
@@ -21,6 +25,10 @@ fn main() {
         Command::Handoff(args) => json!(load::handoff::run(&args)),
         Command::Mix(args) => json!(load::mix::run(&args)),
         Command::Cache(args) => json!(load::cache::run(&args)),
+        Command::Allocate(args) => load::memory::allocate(&args),
+        Command::Reread { path } => load::memory::reread(&path),
+        Command::Api { cached_mib } => load::shop::api(cached_mib),
+        Command::Crowd { members } => load::shop::crowd(members),
         Command::Bench(args) => return bench::run(&args),
     };
     println!("{report}");

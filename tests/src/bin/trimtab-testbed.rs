@@ -2,6 +2,7 @@
 
 use trimtab_policy::sched::{Class, Event, Order, Plan, Sched, Task, TaskId, Txn};
 use trimtab_policy::{CpuId, Decisions, Entry, Patterns, Policy, Span, Time, params};
+use trimtab_tests::puppets;
 
 const SLICE: Span = Span::millis(50);
 
@@ -111,5 +112,8 @@ impl Policy for Puppet {
 }
 
 fn main() -> std::process::ExitCode {
-    trimtab::main([trimtab_schedulers::CATALOGUE, &[Entry::of::<Puppet>()]].concat().leak())
+    let mut catalogue = trimtab::Catalogue::BUILT_IN;
+    catalogue.sched = [catalogue.sched, &[Entry::of::<Puppet>()]].concat().leak();
+    catalogue.limits = [catalogue.limits, &[Entry::of::<puppets::Limits>()]].concat().leak();
+    trimtab::main(catalogue)
 }

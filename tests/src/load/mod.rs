@@ -2,7 +2,9 @@
 
 pub mod cache;
 pub mod handoff;
+pub mod memory;
 pub mod mix;
+pub mod shop;
 pub mod spin;
 
 use std::hint::black_box;

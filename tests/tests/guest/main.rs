@@ -7,6 +7,7 @@ mod enclaves;
 mod engine;
 mod faults;
 mod large;
+mod limits;
 mod old_kernel;
 mod outside;
 mod policies;

@@ -9,7 +9,7 @@ use trimtab_policy::Span;
 
 use crate::choice::Setting;
 
-/// Change how a stock Linux kernel schedules tasks, live, with policies written in Rust
+/// Change how a stock Linux kernel schedules tasks and sizes containers, live, with policies written in Rust
 #[derive(Parser)]
 #[command(name = "trimtab", version)]
 pub struct Cli {
@@ -26,6 +26,8 @@ pub struct Cli {
 pub enum Subsystem {
     /// CPU scheduling
     Sched,
+    /// CPU quotas and memory limits
+    Limits,
 }
 
 #[derive(Subcommand)]
@@ -59,7 +61,7 @@ pub enum Command {
     Doctor,
     /// List the policies, with their purposes and parameters
     Policies,
-    /// Watch latency by class and CPU use by cgroup; q quits
+    /// Watch each subsystem, and CPU use by cgroup; q quits
     Top {
         /// The time between readings
         #[arg(long, default_value = "1s")]
@@ -82,8 +84,11 @@ pub enum Command {
     /// Borrow one of scx_loader's scheduler names, or give it back
     #[command(subcommand)]
     Loader(Loader),
-    /// Remove what a daemon that was killed has left behind
+    /// Undo what a daemon that was killed has left behind; needs no config
     Restore,
+    /// Undo a journal when the daemon on standard input dies or hangs; the daemon starts this
+    #[command(hide = true)]
+    Guard { journal: PathBuf, owner: u64 },
     /// Write the man pages and shell completions into a folder
     #[command(hide = true)]
     Generate { folder: PathBuf },
@@ -100,7 +105,7 @@ pub struct Run {
     /// A parameter of the top-level scheduling policy; repeatable
     #[arg(long, value_name = "KEY=VALUE")]
     pub set: Vec<Setting>,
-    /// Start the policies and report their plans, but attach no scheduler
+    /// Start the policies and report what they would do, but change nothing
     #[arg(long)]
     pub observe: bool,
     /// Log more

@@ -1,5 +1,6 @@
 //! A policy as an operator names it, and how to make an engine of it.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
@@ -10,10 +11,17 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
+use toml::Spanned;
+use trimtab_engine::recording::Header;
 use trimtab_engine::{Driver, Handle, Local, Process};
 use trimtab_policy::{Entry, Subsystem, Table, Value, did_you_mean};
 
+use crate::config::Mistake;
+
 const NOBODY: u32 = 65534;
+
+/// Parameters as they are in a config.
+pub type WrittenParams = BTreeMap<Spanned<String>, Value>;
 
 /// `KEY=VALUE`. A value that is not TOML is a string, so `slice=50us` needs no quotes.
 #[derive(Debug, Clone)]
@@ -54,6 +62,45 @@ impl Choice {
         }
         choice.set(settings);
         Ok(choice)
+    }
+
+    /// What a config says, with every default filled in. `folder` is where a program's path starts.
+    pub fn check<S: Subsystem>(
+        policy: Option<&Spanned<String>>,
+        params: &WrittenParams,
+        folder: &Path,
+        catalogue: &[Entry<S>],
+    ) -> Result<Self, Mistake> {
+        let default = Spanned::new(0..0, catalogue[0].name.to_owned());
+        let policy = policy.unwrap_or(&default);
+        let here = |error: anyhow::Error| Mistake::at(policy, error);
+        let table =
+            params.iter().map(|(key, value)| (key.get_ref().clone(), value.clone())).collect();
+        let mut choice = Self { policy: policy.get_ref().clone(), params: table };
+        if choice.is_program() {
+            // Checking a file runs nobody's program; the daemon tries it before it changes anything.
+            choice.policy = Self::new(&folder.join(&choice.policy).to_string_lossy(), &[])
+                .map_err(here)?
+                .policy;
+            return choice.open_program().map(|_| choice).map_err(here);
+        }
+        let described =
+            choice.entry(catalogue).map_err(here)?.params(&choice.params).map_err(|error| {
+                let key = params.keys().find(|key| *key.get_ref() == error.key);
+                Mistake::at(key.unwrap_or(policy), error)
+            })?;
+        choice.params =
+            described.into_iter().map(|param| (param.name.to_owned(), param.value)).collect();
+        Ok(choice)
+    }
+
+    /// What a recording of it begins with.
+    pub fn header(&self, subsystem: &str) -> Header {
+        Header {
+            subsystem: subsystem.to_owned(),
+            policy: self.policy.clone(),
+            params: self.params.to_string(),
+        }
     }
 
     pub fn set(&mut self, settings: &[Setting]) {

@@ -2,16 +2,16 @@
 
 use std::io::Read;
 use std::net::SocketAddr;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
-use trimtab_policy::did_you_mean;
+use trimtab_policy::{Pattern, did_you_mean};
 
 use crate::args::Run;
-use crate::{Catalogue, sched};
+use crate::{Catalogue, limits, sched};
 
 pub const DEFAULT_PATH: &str = "/etc/trimtab/trimtab.toml";
 const VERSION: u32 = 1;
@@ -23,6 +23,8 @@ pub struct Config {
     version: u32,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sched: Option<sched::Config>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub limits: Option<limits::Config>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub metrics: Option<Metrics>,
 }
@@ -45,6 +47,7 @@ struct Written {
     #[serde(rename = "version")]
     _version: Option<u32>,
     sched: Option<sched::Written>,
+    limits: Option<limits::Written>,
     metrics: Option<Metrics>,
 }
 
@@ -60,6 +63,37 @@ pub struct Mistake(pub Range<usize>, pub String);
 impl Mistake {
     pub fn at<T>(place: &Spanned<T>, cause: impl std::fmt::Display) -> Self {
         Self(place.span(), format!("{cause:#}"))
+    }
+}
+
+/// A value that the file may leave out, but not put outside this range.
+pub fn within<T: PartialOrd + std::fmt::Display>(
+    written: Option<Spanned<T>>,
+    range: RangeInclusive<T>,
+) -> Result<Option<T>, Mistake> {
+    match written {
+        Some(value) if !range.contains(value.get_ref()) => {
+            let (least, most) = range.into_inner();
+            Err(Mistake::at(
+                &value,
+                format!("{} is out of range; choose from {least} to {most}", value.get_ref()),
+            ))
+        }
+        written => Ok(written.map(Spanned::into_inner)),
+    }
+}
+
+/// A name goes into commands, logs and metrics.
+pub fn check_name(name: &Spanned<String>, whose: &str) -> Result<(), Mistake> {
+    let text = name.get_ref();
+    match (1..=63).contains(&text.len())
+        && text.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c))
+    {
+        true => Ok(()),
+        false => Err(Mistake::at(
+            name,
+            format!("{whose}'s name is up to 63 letters, digits, -, _ and dots"),
+        )),
     }
 }
 
@@ -97,7 +131,22 @@ impl Config {
         }
         let written: Written = toml::from_str(text)?;
         let sched = written.sched.map(|sched| sched.check(folder, catalogue)).transpose()?;
-        Ok(Self { version: VERSION, sched, metrics: written.metrics })
+        let limits =
+            written.limits.map(|limits| limits.check(folder, catalogue.limits)).transpose()?;
+        Ok(Self { version: VERSION, sched, limits, metrics: written.metrics })
+    }
+
+    /// Whether it names no subsystem.
+    pub fn is_empty(&self) -> bool {
+        self.sched.is_none() && self.limits.is_none()
+    }
+
+    /// Every cgroup pattern that can be known, with where it is used.
+    pub fn patterns(&self, catalogue: Catalogue) -> Result<Vec<(String, Pattern)>> {
+        let mut found =
+            self.sched.as_ref().map_or(Ok(Vec::new()), |sched| sched.patterns(catalogue))?;
+        found.extend(self.limits.iter().flat_map(limits::Config::patterns));
+        Ok(found)
     }
 
     fn from_bytes(bytes: &[u8], path: &Path, catalogue: Catalogue) -> Result<Self> {
@@ -141,9 +190,7 @@ impl Config {
             .or(Some(Path::new(DEFAULT_PATH)).filter(|path| path.exists()))
         {
             Some(path) => Self::read(path, catalogue)?,
-            None => {
-                Self { version: VERSION, sched: Some(sched::Config::new(catalogue)), metrics: None }
-            }
+            None => Self::from_bytes(b"[sched]", Path::new(DEFAULT_PATH), catalogue)?,
         };
         if run.sched.is_some() || !run.set.is_empty() {
             config.sched.get_or_insert_with(|| sched::Config::new(catalogue)).override_policy(
@@ -157,16 +204,15 @@ impl Config {
 }
 
 #[cfg(test)]
-mod tests {
+pub mod tests {
     use proptest::prelude::*;
-    use trimtab_schedulers::CATALOGUE;
 
     use super::*;
 
     const SAMPLE: &str = include_str!("../../../policies/enclave.toml");
 
-    fn read(bytes: impl AsRef<[u8]>) -> Result<Config, String> {
-        Config::from_bytes(bytes.as_ref(), Path::new("t.toml"), CATALOGUE)
+    pub fn read(bytes: impl AsRef<[u8]>) -> Result<Config, String> {
+        Config::from_bytes(bytes.as_ref(), Path::new("t.toml"), Catalogue::BUILT_IN)
             .map_err(|error| error.to_string())
     }
 
@@ -174,7 +220,14 @@ mod tests {
     fn the_normal_form_reads_back_the_same() {
         let config = read(SAMPLE).unwrap();
         assert_eq!(config.sched.as_ref().unwrap().enclaves[0].territory().cpus.len(), 2);
-        assert_eq!(read(toml::to_string(&config).unwrap()).unwrap(), config);
+        for example in std::fs::read_dir("../../policies").unwrap().flatten() {
+            if example.path().extension().is_some_and(|kind| kind == "toml")
+                && example.file_name() != "Cargo.toml"
+            {
+                let config = read(std::fs::read(example.path()).unwrap()).unwrap();
+                assert_eq!(read(toml::to_string(&config).unwrap()).unwrap(), config);
+            }
+        }
     }
 
     #[test]

@@ -12,7 +12,7 @@ use crate::choice::Choice;
 
 pub const FOLDER: &str = "/run/trimtab";
 pub const SOCKET: &str = "/run/trimtab/control.sock";
-const MAX_LINE: u64 = 4 << 20;
+const MAX_LINE: u64 = 64 << 20;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "request", rename_all = "lowercase")]

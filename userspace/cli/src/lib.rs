@@ -1,28 +1,30 @@
 //! The programs `trimtab` and `scx_trimtab`.
 //!
 //! A subsystem plugs in at four places: a section of `config::Config`, a `daemon::Service`, a field
-//! of `status::Status` that is a `status::Report`, and its catalogue. `sched/` has all four.
+//! of `status::Status` that is a `status::Report`, and its catalogue. `limits/` has all
+//! four, and leaves the service to `daemon::Stationed`.
 
 mod args;
+mod catalogue;
 mod choice;
 mod commands;
 mod config;
 mod control;
 mod daemon;
+mod limits;
 mod metrics;
 mod sched;
 mod scx;
 mod status;
 mod text;
+mod trial;
 
 use std::process::ExitCode;
 
 use clap::Parser;
 use tracing_subscriber::{filter::Targets, prelude::*};
-use trimtab_policy::{Entry, sched::Sched};
 
-/// The scheduling policies that a program is built with. The first is the default.
-pub type Catalogue = &'static [Entry<Sched>];
+pub use catalogue::Catalogue;
 
 /// All of `trimtab`.
 pub fn main(catalogue: Catalogue) -> ExitCode {

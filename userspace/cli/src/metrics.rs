@@ -12,7 +12,7 @@ use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 
 use crate::daemon::Desk;
-use crate::status::Status;
+use crate::status::{Counter, Status};
 
 const PATIENCE: Duration = Duration::from_secs(2);
 /// The daemon's threads are favoured, so a client must not be able to keep this one busy.
@@ -35,10 +35,56 @@ pub struct Sample {
     pub value: f64,
 }
 
-#[derive(Debug)]
-struct Samples(Vec<Sample>);
+type Labels<'a> = &'a [(&'static str, &'a str)];
 
-impl Collector for Samples {
+/// Gathers one subsystem's samples under its name.
+pub struct Samples(&'static str, Vec<Sample>);
+
+impl Samples {
+    pub fn of(subsystem: &'static str) -> Self {
+        Self(subsystem, Vec::new())
+    }
+
+    pub fn add(
+        &mut self,
+        name: &str,
+        help: &'static str,
+        kind: Kind,
+        labels: Labels<'_>,
+        value: f64,
+    ) {
+        let labels = labels.iter().map(|(key, value)| (*key, (*value).to_owned())).collect();
+        self.1.push(Sample { name: format!("{}_{name}", self.0), help, kind, labels, value });
+    }
+
+    pub fn gauge(&mut self, name: &str, help: &'static str, labels: Labels<'_>, value: f64) {
+        self.add(name, help, Kind::Gauge, labels, value);
+    }
+
+    pub fn flag(&mut self, name: &str, help: &'static str, holds: bool) {
+        self.gauge(name, help, &[], u8::from(holds).into());
+    }
+
+    pub fn counter(&mut self, name: &str, help: &'static str, labels: Labels<'_>, value: f64) {
+        self.add(name, help, Kind::Counter, labels, value);
+    }
+
+    pub fn counters(&mut self, each: impl IntoIterator<Item = Counter>) {
+        each.into_iter()
+            .for_each(|(name, help, value)| self.counter(name, help, &[], value as f64));
+    }
+}
+
+impl From<Samples> for Vec<Sample> {
+    fn from(samples: Samples) -> Self {
+        samples.1
+    }
+}
+
+#[derive(Debug)]
+struct Scrape(Vec<Sample>);
+
+impl Collector for Scrape {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> std::fmt::Result {
         let mut families = BTreeMap::<&str, Vec<&Sample>>::new();
         self.0.iter().for_each(|sample| families.entry(&sample.name).or_default().push(sample));
@@ -84,7 +130,7 @@ impl Collector for Samples {
 
 fn render(status: &Status) -> Result<String> {
     let mut registry = Registry::with_prefix("trimtab");
-    registry.register_collector(Box::new(Samples(
+    registry.register_collector(Box::new(Scrape(
         status.reports().iter().flat_map(|report| report.samples()).collect(),
     )));
     let mut text = String::new();
@@ -161,7 +207,12 @@ mod tests {
     fn labels_stay_text_and_every_alert_has_its_metric() {
         let mut sched = SchedStatus::default();
         sched.top.policy = "a\"b\n".into();
-        let text = render(&Status { sched: Some(sched), ..Status::default() }).unwrap();
+        let text = render(&Status {
+            sched: Some(sched),
+            limits: Some(Default::default()),
+            ..Status::default()
+        })
+        .unwrap();
         assert!(text.contains(r#"policy="a\"b\\n""#), "{text}");
 
         let rules = include_str!("../../../scripts/packaging/alerts.yml");

@@ -1,4 +1,4 @@
-//! The cgroup v2 tree, read only.
+//! The cgroup v2 tree. It is written only through a journal.
 
 use std::fs;
 use std::os::unix::fs::{DirEntryExt, MetadataExt};
@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use trimtab_policy::Pattern;
 
+use crate::journal::Setting;
 use crate::{Error, Result};
 
 /// Where the tree is mounted.
@@ -27,6 +28,24 @@ impl Cgroup {
     /// One of its files, or `None` if the file or the cgroup is gone.
     pub fn read(&self, file: &str) -> Option<String> {
         fs::read_to_string(self.folder.join(file)).ok()
+    }
+
+    /// One of its files, for a journal.
+    pub(crate) fn setting(&self, file: &str) -> Setting {
+        Setting::new(&self.folder.join(file), Some(self.id))
+    }
+
+    /// Whether a path is its own or a descendant's.
+    pub(crate) fn holds(&self, path: &str) -> bool {
+        let rest = path.strip_prefix(&self.path);
+        self.path.is_empty() || rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+    }
+
+    /// The path of this process's cgroup.
+    pub(crate) fn own_path() -> String {
+        let lines = String::from_utf8_lossy(&fs::read("/proc/self/cgroup").unwrap_or_default())
+            .into_owned();
+        lines.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default().to_owned()
     }
 
     /// The CPU time that it and its descendants have had, in microseconds.

@@ -1,9 +1,35 @@
 //! Trimtab's mechanisms: they observe the kernel, and check and enforce what policies decide.
 
+/// Declares a structure of counters, whose doc comments are also their help in the metrics.
+macro_rules! counters {
+    ($(#[$meta:meta])* pub struct $type:ident { $(#[doc = $help:literal] $name:ident,)+ }) => {
+        $(#[$meta])*
+        #[derive(Debug, Clone, Default, serde::Serialize, serde::Deserialize)]
+        #[serde(default)]
+        #[non_exhaustive]
+        pub struct $type {
+            $(#[doc = $help] pub $name: u64,)+
+        }
+
+        impl $type {
+            /// Each counter's name, help and value.
+            pub fn each(&self) -> Vec<(&'static str, &'static str, u64)> {
+                vec![$((stringify!($name), $help.trim(), self.$name),)+]
+            }
+        }
+    };
+}
+
+mod backoff;
+mod bpf;
 pub mod cgroups;
+mod feed;
+pub mod journal;
+pub mod limits;
 mod mapped;
 pub mod probe;
 pub mod sched;
+pub mod station;
 pub mod topology;
 
 /// The types of `bpf/include/abi.h`.
@@ -15,6 +41,9 @@ mod abi {
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use trimtab_policy::Time;
+
+pub use backoff::Backoff;
+pub use bpf::remove_pins;
 
 /// Where the maps are pinned.
 pub const PIN_DIR: &str = "/sys/fs/bpf/trimtab";
@@ -35,6 +64,23 @@ trait Doing<T> {
 impl<T, E: std::fmt::Display> Doing<T> for std::result::Result<T, E> {
     fn doing(self, what: &str) -> Result<T> {
         self.map_err(|cause| Error(format!("cannot {what}: {cause:#}")))
+    }
+}
+
+/// A decision about a cgroup, in words that follow its name.
+#[derive(Debug, Clone)]
+pub struct Remark {
+    /// When, if it was at one moment.
+    pub at: Option<Time>,
+    /// What.
+    pub decision: String,
+    /// Why.
+    pub reason: String,
+}
+
+impl Remark {
+    fn new(at: Option<Time>, decision: impl Into<String>, reason: impl Into<String>) -> Self {
+        Self { at, decision: decision.into(), reason: reason.into() }
     }
 }
 

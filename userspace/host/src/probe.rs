@@ -25,6 +25,8 @@ pub struct Finding {
     pub name: &'static str,
     /// Whether the scheduler cannot run without it.
     pub required: bool,
+    /// The subsystems that cannot.
+    pub needed_by: &'static [&'static str],
     /// Whether the host has it.
     pub ok: bool,
     /// What was found and, if it is lacking, the remedy.
@@ -132,6 +134,14 @@ pub fn examine() -> Vec<Finding> {
             ),
         ),
         (
+            "memory controller",
+            verdict(
+                controllers.split_whitespace().any(|name| name == "memory"),
+                "available",
+                "cgroup v2 has no memory controller, so memory cannot be limited; unmount the v1 controller, or boot without cgroup_disable=memory",
+            ),
+        ),
+        (
             "bpffs",
             verdict(
                 rustix::fs::statfs("/sys/fs/bpf")
@@ -141,32 +151,29 @@ pub fn examine() -> Vec<Finding> {
             ),
         ),
     ];
-    let finding = |required: bool| {
-        move |(name, result): (&'static str, std::result::Result<String, String>)| Finding {
-            name,
-            required,
-            ok: result.is_ok(),
-            detail: result.unwrap_or_else(|bad| bad),
-        }
+    let finding = |(name, result): (&'static str, std::result::Result<String, String>)| {
+        let needed_by: &[&str] = match name {
+            "root" | "btf" => &["sched", "limits"],
+            "sched_ext" | "scheduler" | "cpus" | "pids" => &["sched"],
+            "cgroups" => &["limits"],
+            _ => &[],
+        };
+        let (ok, required) = (result.is_ok(), needed_by.contains(&"sched"));
+        Finding { name, required, needed_by, ok, detail: result.unwrap_or_else(|bad| bad) }
     };
-    required
-        .into_iter()
-        .map(finding(true))
-        .chain(optional.into_iter().map(finding(false)))
-        .collect()
+    required.into_iter().chain(optional).map(finding).collect()
 }
 
-/// Fails with every reason for which the scheduler cannot run here.
-pub fn require_sched_ext() -> Result<()> {
-    let lacks: Vec<String> = examine()
-        .into_iter()
-        .filter(|finding| finding.required && !finding.ok)
-        .map(|finding| finding.detail)
-        .collect();
+/// Fails with every reason for which a subsystem cannot run here.
+pub fn require(subsystem: &str) -> Result<()> {
+    let lacking = |finding: &Finding| !finding.ok && finding.needed_by.contains(&subsystem);
+    let lacks: Vec<String> =
+        examine().into_iter().filter(lacking).map(|finding| finding.detail).collect();
+    let name = if subsystem == "sched" { "the scheduler" } else { subsystem };
     match lacks.as_slice() {
         [] => Ok(()),
         [one] => Err(Error(one.clone())),
-        many => Err(Error(format!("this host cannot run the scheduler:\n  {}", many.join("\n  ")))),
+        many => Err(Error(format!("this host cannot run {name}:\n  {}", many.join("\n  ")))),
     }
 }
 

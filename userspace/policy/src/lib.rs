@@ -6,8 +6,22 @@
 
 #![forbid(unsafe_code)]
 
+macro_rules! saturating {
+    ($($left:ident $trait:ident::$method:ident $right:ident = $out:ident by $op:ident;)+) => {$(
+        impl std::ops::$trait<$right> for $left {
+            type Output = $out;
+
+            fn $method(self, right: $right) -> $out {
+                $out(self.0.$op(right.0))
+            }
+        }
+    )+};
+}
+
+mod amounts;
 mod catalogue;
 mod cpus;
+pub mod limits;
 mod params;
 mod pattern;
 pub mod sched;
@@ -17,6 +31,7 @@ use std::fmt::Debug;
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
+pub use amounts::{Bytes, Cpus};
 pub use catalogue::{Entry, Instance};
 pub use cpus::{CpuId, CpuSet, MAX_CPUS};
 pub use params::{Param, ParamError, Params, Table, Value, did_you_mean};

@@ -55,25 +55,9 @@ impl FromStr for Span {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        let wrong = |cause: &str| ParseError(format!("{text:?} {cause}"));
-        let trimmed = text.trim();
-        let digits =
-            trimmed.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(trimmed.len());
-        let (number, unit) = trimmed.split_at(digits);
-        let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-        let scale = UNITS.iter().find(|(_, names)| names.contains(&unit.trim()));
-        let (Some((scale, _)), false) = (scale, number.is_empty()) else {
-            return Err(wrong(
-                "is no length of time; write a number and ns, us, ms, s, min or h, as in \"20ms\"",
-            ));
-        };
-        if fraction.len() > 18 {
-            return Err(wrong("has too many digits"));
-        }
-        let scaled: u128 =
-            format!("{whole}{fraction}").parse().map_err(|_| wrong("has no valid number"))?;
-        let nanos = scaled.saturating_mul((*scale).into()) / 10u128.pow(fraction.len() as u32);
-        nanos.try_into().map(Self).map_err(|_| wrong("is too long"))
+        let scale_of = |unit: &str| Some(UNITS.iter().find(|(_, names)| names.contains(&unit))?.0);
+        let advice = "length of time; write a number and ns, us, ms, s, min or h, as in \"20ms\"";
+        crate::amounts::scaled(text, scale_of, advice).map(Self)
     }
 }
 
@@ -113,18 +97,6 @@ impl<'de> Deserialize<'de> for Span {
             u64::deserialize(deserializer).map(Self)
         }
     }
-}
-
-macro_rules! saturating {
-    ($($left:ident $trait:ident::$method:ident $right:ident = $out:ident by $op:ident;)+) => {$(
-        impl ops::$trait<$right> for $left {
-            type Output = $out;
-
-            fn $method(self, right: $right) -> $out {
-                $out(self.0.$op(right.0))
-            }
-        }
-    )+};
 }
 
 saturating! {

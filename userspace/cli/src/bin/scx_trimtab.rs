@@ -1,5 +1,5 @@
 //! The scheduler alone, behaving as scx schedulers do.
 
 fn main() -> std::process::ExitCode {
-    trimtab::scx_main(trimtab_schedulers::CATALOGUE)
+    trimtab::scx_main(trimtab::Catalogue::BUILT_IN)
 }

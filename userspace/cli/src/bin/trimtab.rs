@@ -1,5 +1,5 @@
 //! The daemon and the commands that talk to it.
 
 fn main() -> std::process::ExitCode {
-    trimtab::main(trimtab_schedulers::CATALOGUE)
+    trimtab::main(trimtab::Catalogue::BUILT_IN)
 }

@@ -197,10 +197,10 @@ pub fn run(args: &Compare, json: bool, catalogue: Catalogue) -> Result<()> {
             .skip(1)
             .map(|word| word.parse().map_err(|cause| anyhow!("{word}: {cause}")))
             .collect::<Result<_>>()?;
-        Choice::new(words.first().unwrap_or(&""), &settings)?.engine(catalogue)?;
+        Choice::new(words.first().unwrap_or(&""), &settings)?.engine(catalogue.sched)?;
         contenders.push(words);
     }
-    probe::require_sched_ext()?;
+    probe::require("sched")?;
     ensure!(
         probe::attached_scheduler().is_none(),
         "Trimtab is running, and the comparison needs the kernel's scheduler too; stop it first"

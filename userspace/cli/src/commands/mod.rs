@@ -12,8 +12,7 @@ use clap::CommandFactory;
 use serde_json::json;
 use trimtab_host::cgroups::Cgroup;
 use trimtab_host::probe;
-use trimtab_policy::sched::Sched;
-use trimtab_policy::{Span, Subsystem};
+use trimtab_policy::{Entry, Param, Span, Subsystem};
 
 use crate::Catalogue;
 use crate::args::{Cli, Command};
@@ -37,7 +36,7 @@ pub fn run(Cli { command, json }: Cli, catalogue: Catalogue) -> Result<()> {
             ensure!(
                 choice.is_program()
                     || !Path::new(&policy).is_file()
-                    || choice.entry(catalogue).is_ok(),
+                    || listings(catalogue)?.iter().any(|listing| listing.name == policy),
                 "for the program {policy}, write ./{policy}"
             );
             let old: Choice =
@@ -57,9 +56,16 @@ pub fn run(Cli { command, json }: Cli, catalogue: Catalogue) -> Result<()> {
         Command::Replay(args) => record::replay(&args, json, catalogue),
         Command::Compare(args) => compare::run(&args, json, catalogue),
         Command::Loader(command) => loader::run(&command, json),
-        Command::Restore => daemon::remove_leftovers().and_then(|()| {
-            report(json, &json!({ "restored": true }), || "nothing of Trimtab's is left".to_owned())
+        Command::Restore => daemon::remove_leftovers().and_then(|settings| {
+            report(json, &json!({ "restored": true, "settings": settings }), || {
+                format!("settings put back: {settings}; nothing of Trimtab's is left")
+            })
         }),
+        Command::Guard { journal, owner } => {
+            crate::start_logging(false);
+            trimtab_host::journal::guard(&journal, owner);
+            Ok(())
+        }
         Command::Generate { folder } => generate(&folder),
     }
 }
@@ -84,13 +90,7 @@ fn check(file: &Path, live: bool, json: bool, catalogue: Catalogue) -> Result<()
     let (mut value, mut normal) = (serde_json::to_value(&config)?, toml::to_string(&config)?);
     if live {
         let (root, mut matches) = (Cgroup::root()?, Vec::new());
-        for (place, pattern) in config
-            .sched
-            .as_ref()
-            .map(|sched| sched.patterns(catalogue))
-            .transpose()?
-            .unwrap_or_default()
-        {
+        for (place, pattern) in config.patterns(catalogue)? {
             let mut paths: Vec<String> = root
                 .matching(&pattern)
                 .into_iter()
@@ -111,14 +111,18 @@ fn check(file: &Path, live: bool, json: bool, catalogue: Catalogue) -> Result<()
 
 fn doctor(json: bool) -> Result<()> {
     let findings = probe::examine();
-    let ready = findings.iter().all(|finding| finding.ok || !finding.required);
-    report(json, &json!({ "ready": ready, "findings": findings }), || {
+    let can_run = |name: &&str| {
+        findings.iter().all(|finding| finding.ok || !finding.needed_by.contains(name))
+    };
+    let (ready, able): (_, Vec<&str>) =
+        (can_run(&"sched"), ["sched", "limits"].into_iter().filter(can_run).collect());
+    report(json, &json!({ "ready": ready, "subsystems": able, "findings": findings }), || {
         let mut table = Table::default();
         for finding in &findings {
             table.row([
                 if finding.ok {
                     "ok"
-                } else if finding.required {
+                } else if !finding.needed_by.is_empty() {
                     "MISSING"
                 } else {
                     "warning"
@@ -127,7 +131,10 @@ fn doctor(json: bool) -> Result<()> {
                 &finding.detail,
             ]);
         }
-        table.to_string()
+        format!(
+            "{table}\nthis host can run: {}",
+            if able.is_empty() { "nothing".to_owned() } else { able.join(", ") }
+        )
     })?;
     if !ready {
         bail!("this host cannot run the scheduler yet; `make demo` runs it in a guest");
@@ -135,24 +142,44 @@ fn doctor(json: bool) -> Result<()> {
     Ok(())
 }
 
-fn policies(json: bool, catalogue: Catalogue) -> Result<()> {
-    let (mut entries, mut text) = (Vec::new(), String::new());
-    for (index, entry) in catalogue.iter().enumerate() {
-        let params = entry.params(&trimtab_policy::Table::new())?;
-        let mut table = Table::default();
-        params.iter().for_each(|param| {
-            table.row(["", &format!("{} = {}", param.name, param.value), param.help])
-        });
-        text += &format!(
-            "{} {}{}: {}\n{table}\n",
-            Sched::NAME,
-            entry.name,
-            if index == 0 { " (the default)" } else { "" },
-            entry.purpose
-        );
-        entries.push(json!({ "subsystem": Sched::NAME, "name": entry.name, "default": index == 0, "purpose": entry.purpose, "params": params }));
+#[derive(serde::Serialize)]
+struct Listing {
+    subsystem: &'static str,
+    name: &'static str,
+    default: bool,
+    purpose: &'static str,
+    params: Vec<Param>,
+}
+
+fn listings(catalogue: Catalogue) -> Result<Vec<Listing>> {
+    fn list<S: Subsystem>(entries: &[Entry<S>]) -> impl Iterator<Item = Result<Listing>> {
+        entries.iter().enumerate().map(|(index, entry)| {
+            let params = entry.params(&trimtab_policy::Table::new())?;
+            Ok(Listing {
+                subsystem: S::NAME,
+                name: entry.name,
+                default: index == 0,
+                purpose: entry.purpose,
+                params,
+            })
+        })
     }
-    report(json, &entries, || text)
+    list(catalogue.sched).chain(list(catalogue.limits)).collect()
+}
+
+fn policies(json: bool, catalogue: Catalogue) -> Result<()> {
+    let listings = listings(catalogue)?;
+    let describe = |Listing { subsystem, name, default, purpose, params }: &Listing| {
+        let mut table = Table::default();
+        for param in params {
+            table.row(["", &format!("{} = {}", param.name, param.value), param.help]);
+        }
+        format!(
+            "{subsystem} {name}{}: {purpose}\n{table}\n",
+            if *default { " (the default)" } else { "" }
+        )
+    };
+    report(json, &listings, || listings.iter().map(describe).collect())
 }
 
 fn why(cgroup: String, json: bool) -> Result<()> {

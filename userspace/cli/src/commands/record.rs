@@ -10,6 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use trimtab_engine::recording::{self, Header};
+use trimtab_policy::limits::Limits;
 use trimtab_policy::sched::Sched;
 use trimtab_policy::{Entry, Span, Subsystem};
 
@@ -65,7 +66,8 @@ pub fn replay(args: &Replay, json: bool, catalogue: Catalogue) -> Result<()> {
     let mut reader = BufReader::new(File::open(&args.file).with_context(cannot)?);
     let header = Header::read(&mut reader).with_context(cannot)?;
     match header.subsystem.as_str() {
-        Sched::NAME => replay_as(catalogue, &header, &mut reader, args, json),
+        Sched::NAME => replay_as(catalogue.sched, &header, &mut reader, args, json),
+        Limits::NAME => replay_as(catalogue.limits, &header, &mut reader, args, json),
         other => bail!("{}: this Trimtab has no subsystem `{other}`", cannot()),
     }
 }

@@ -2,6 +2,7 @@
 
 mod desk;
 mod sockets;
+mod stationed;
 
 use std::os::fd::OwnedFd;
 use std::sync::mpsc::{Receiver, SyncSender};
@@ -19,6 +20,8 @@ use trimtab_policy::{Pattern, Time};
 pub use desk::Desk;
 use desk::Job;
 pub use sockets::{Sockets, remove_leftovers};
+pub use stationed::Section;
+use stationed::Stationed;
 
 use crate::Catalogue;
 use crate::args::{Run, Subsystem};
@@ -47,10 +50,25 @@ pub struct Note {
     pub reason: String,
 }
 
+impl Note {
+    pub fn new(subsystem: &str, at: Option<Time>, decision: String, reason: String) -> Self {
+        Self {
+            subsystem: subsystem.to_owned(),
+            age_ns: at.map(|at| (now() - at).0),
+            decision,
+            reason,
+        }
+    }
+}
+
 /// A subsystem as the daemon sees it. Dropping it leaves the host as it was found.
 pub trait Service {
+    /// If the host lacks what the subsystem needs, takes its section out of a config and says why.
+    fn screen(&self, config: &mut Config) -> Result<()>;
     /// Checks a config against this host, changing nothing.
     fn prepare(&mut self, config: &Config) -> Result<()>;
+    /// Drops what it has prepared, since the config is refused.
+    fn abandon(&mut self);
     /// Starts, changes or stops the subsystem, once every service has prepared this config.
     fn apply(&mut self, config: &Config) -> Result<()>;
     /// Readable when [`Self::tend`] has work.
@@ -74,6 +92,8 @@ pub trait Service {
 pub struct Daemon {
     /// In the order of [`Subsystem`].
     services: Vec<Box<dyn Service>>,
+    /// For each, why the host cannot run it although the config names it.
+    lacks: Vec<Option<String>>,
     run: Run,
     catalogue: Catalogue,
     desk: Desk,
@@ -97,11 +117,20 @@ impl Daemon {
         let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM, SIGHUP])?;
         let config = Config::for_run(&run, catalogue)?;
         // Before the lock, so that an ordinary user hears all that is missing, and not only of /run.
-        if config.sched.is_some() && mode != Mode::Observe {
-            trimtab_host::probe::require_sched_ext()?;
+        if config.sched.is_some() && mode != Mode::Observe && !rustix::process::geteuid().is_root()
+        {
+            trimtab_host::probe::require("sched")?;
         }
         let mut sockets = Sockets::claim(&desk, mode)?;
         let hints = sockets.as_mut().and_then(Sockets::take_hints);
+        if sockets.is_some() {
+            trimtab_host::remove_pins("");
+        }
+        if mode == Mode::Enforce
+            && let restored @ 1.. = trimtab_host::journal::restore()?
+        {
+            info!("restored {restored} settings that an earlier daemon had left");
+        }
 
         let signalled = desk.clone();
         std::thread::Builder::new().name("trimtab-signals".into()).spawn(move || {
@@ -112,10 +141,13 @@ impl Daemon {
                 });
             }
         })?;
-        let services: Vec<Box<dyn Service>> =
-            vec![Box::new(SchedService::new(catalogue, mode, hints))];
+        let services: Vec<Box<dyn Service>> = vec![
+            Box::new(SchedService::new(catalogue, mode, hints)),
+            Box::new(Stationed::<crate::limits::Config>::new(catalogue.limits, mode)),
+        ];
         let mut daemon = Self {
             services,
+            lacks: Vec::new(),
             run,
             catalogue,
             desk,
@@ -126,7 +158,7 @@ impl Daemon {
             stopping: false,
             _sockets: sockets,
         };
-        daemon.configure(&config)?;
+        daemon.configure(config)?;
         tell_systemd(&[NotifyState::Ready]);
         Ok(daemon)
     }
@@ -164,25 +196,55 @@ impl Daemon {
         }
         tell_systemd(&[NotifyState::Stopping]);
         drop(self);
-        info!("stopped; the kernel's scheduler is in charge");
+        info!("stopped, with everything as it was found");
         Ok(())
     }
 
-    fn configure(&mut self, config: &Config) -> Result<()> {
-        self.services.iter_mut().try_for_each(|service| service.prepare(config))?;
+    /// A subsystem that the host cannot run is left out while another can run. A reload may not add
+    /// one, though.
+    fn screen(&self, config: &mut Config) -> Result<Vec<Option<String>>> {
+        let mut lacks = Vec::new();
+        for (index, service) in self.services.iter().enumerate() {
+            match service.screen(config) {
+                Err(cause) if self.lacks.get(index).is_some_and(Option::is_none) => {
+                    return Err(cause);
+                }
+                screened => lacks.push(screened.err().map(|cause| format!("{cause:#}"))),
+            }
+        }
+        let mut causes: Vec<&str> = lacks.iter().flatten().map(String::as_str).collect();
+        causes.dedup();
+        anyhow::ensure!(causes.is_empty() || !config.is_empty(), "{}", causes.join("\n"));
+        Ok(lacks)
+    }
+
+    fn failures(&self) -> Vec<String> {
+        let named = <Subsystem as clap::ValueEnum>::value_variants().iter().zip(&self.lacks);
+        let describe = |(subsystem, lack): (&Subsystem, &Option<String>)| {
+            Some(format!("{} is off: {}", format!("{subsystem:?}").to_lowercase(), lack.as_ref()?))
+        };
+        named.filter_map(describe).collect()
+    }
+
+    fn configure(&mut self, mut config: Config) -> Result<()> {
+        let lacks = self.screen(&mut config)?;
+        let (config, desk) = (&config, self.desk());
         let wanted = config.metrics.map(|metrics| metrics.listen);
         let moved = wanted != self.metrics.as_ref().map(|endpoint| endpoint.address);
-        let endpoint = wanted
-            .filter(|_| moved)
-            .map(|address| Endpoint::open(address, self.desk()))
-            .transpose()?;
+        let endpoint = (self.services.iter_mut().try_for_each(|service| service.prepare(config)))
+            .and_then(|()| {
+                wanted.filter(|_| moved).map(|address| Endpoint::open(address, desk)).transpose()
+            })
+            .inspect_err(|_| self.services.iter_mut().for_each(|service| service.abandon()))?;
 
+        self.lacks = lacks;
+        self.failures().iter().for_each(|failure| error!("{failure}"));
         self.loan = None;
         self.services.iter_mut().map(|service| service.apply(config)).fold(Ok(()), Result::and)?;
         if moved {
             self.metrics = endpoint;
         }
-        if self.status().reports().is_empty() {
+        if config.is_empty() {
             warn!(
                 "the config names no subsystem, so nothing runs; add a [sched] section and reload"
             );
@@ -196,7 +258,7 @@ impl Daemon {
             NotifyState::MonotonicUsec((now().0 / 1000).into()),
         ]);
         let result =
-            Config::for_run(&self.run, self.catalogue).and_then(|config| self.configure(&config));
+            Config::for_run(&self.run, self.catalogue).and_then(|config| self.configure(config));
         match &result {
             Ok(()) => info!("reloaded"),
             Err(cause) => error!(
@@ -216,6 +278,7 @@ impl Daemon {
         let mut status = Status {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             pid: std::process::id(),
+            failures: self.failures(),
             ..Status::default()
         };
         self.services.iter().for_each(|service| service.report(&mut status));

@@ -44,15 +44,16 @@ fn listen(path: &str, mode: u32) -> Result<UnixListener> {
     Ok(listener)
 }
 
-/// For `trimtab restore`. The scheduler itself went with the daemon, since its link is never pinned.
-pub fn remove_leftovers() -> Result<()> {
+/// For `trimtab restore`; says how many settings it put back. The BPF programs went with the daemon,
+/// since their links are never pinned.
+pub fn remove_leftovers() -> Result<usize> {
     let lock = lock().with_context(|| format!("cannot lock {LOCK}; run it with sudo"))?;
     let _sockets = Sockets {
         hints: None,
         _lock: lock.context("the daemon is running, and restores everything when it is stopped")?,
     };
-    trimtab_host::sched::remove_pins();
-    Ok(())
+    trimtab_host::remove_pins("");
+    Ok(trimtab_host::journal::restore()?)
 }
 
 impl Sockets {

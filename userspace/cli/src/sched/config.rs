@@ -1,7 +1,5 @@
 //! The `[sched]` section.
 
-use std::collections::BTreeMap;
-use std::ops::RangeInclusive;
 use std::path::Path;
 
 use anyhow::Result;
@@ -9,12 +7,12 @@ use serde::{Deserialize, Serialize};
 use toml::Spanned;
 use trimtab_host::sched::{Bounds, MAX_ENCLAVES, Territory};
 use trimtab_policy::sched::Cpu;
-use trimtab_policy::{CpuSet, Pattern, Patterns, Span, Table, Value};
+use trimtab_policy::{CpuSet, Pattern, Patterns, Span, Table};
 
 use super::launch::Candidate;
 use crate::Catalogue;
-use crate::choice::{Choice, Setting};
-use crate::config::Mistake;
+use crate::choice::{Choice, Setting, WrittenParams};
+use crate::config::{Mistake, check_name, within};
 
 /// What stands for the top level where an enclave's name would.
 pub const TOP: &str = "top";
@@ -47,7 +45,7 @@ impl Enclave {
 
 impl Config {
     pub fn new(catalogue: Catalogue) -> Self {
-        let choice = Choice { policy: catalogue[0].name.to_owned(), params: Table::new() };
+        let choice = Choice { policy: catalogue.sched[0].name.to_owned(), params: Table::new() };
         Self {
             choice,
             deadline: Span::millis(20),
@@ -86,7 +84,7 @@ impl Config {
             self.choice = Choice::new(policy, &[])?;
         }
         self.choice.set(settings);
-        self.choice.engine(catalogue).map(drop)
+        self.choice.engine(catalogue.sched).map(drop)
     }
 
     /// Every cgroup pattern, with where it is used. Only a built-in policy's can be known.
@@ -115,8 +113,6 @@ fn sample_machine() -> Vec<Cpu> {
     Cpu::uniform(2, 2)
 }
 
-type WrittenParams = BTreeMap<Spanned<String>, Value>;
-
 /// The section as it is in the file.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a [sched] section")]
@@ -143,28 +139,17 @@ struct WrittenEnclave {
 }
 
 fn check_choice(
-    policy: &Spanned<String>,
+    policy: Option<&Spanned<String>>,
     params: &WrittenParams,
     folder: &Path,
     catalogue: Catalogue,
 ) -> Result<Choice, Mistake> {
-    let here = |error: anyhow::Error| Mistake::at(policy, error);
-    let table = params.iter().map(|(key, value)| (key.get_ref().clone(), value.clone())).collect();
-    let mut choice = Choice { policy: policy.get_ref().clone(), params: table };
-    if choice.is_program() {
-        // Checking a file runs nobody's program; the daemon tries it before it changes anything.
-        choice.policy =
-            Choice::new(&folder.join(&choice.policy).to_string_lossy(), &[]).map_err(here)?.policy;
-        return choice.open_program().map(|_| choice).map_err(here);
+    let choice = Choice::check(policy, params, folder, catalogue.sched)?;
+    if !choice.is_program() {
+        let place = policy.map(Spanned::span).unwrap_or_default();
+        let tried = Candidate::try_out(&choice, catalogue, &sample_machine());
+        tried.map_err(|error| Mistake(place, format!("{error:#}")))?;
     }
-    let described =
-        choice.entry(catalogue).map_err(here)?.params(&choice.params).map_err(|error| {
-            let key = params.keys().find(|key| *key.get_ref() == error.key);
-            Mistake::at(key.unwrap_or(policy), error)
-        })?;
-    choice.params =
-        described.into_iter().map(|param| (param.name.to_owned(), param.value)).collect();
-    Candidate::try_out(&choice, catalogue, &sample_machine()).map_err(here)?;
     Ok(choice)
 }
 
@@ -183,16 +168,9 @@ impl WrittenEnclave {
                 format!("there can be at most {} enclaves", MAX_ENCLAVES - 1),
             ));
         }
-        if !(1..=63).contains(&name.len())
-            || !name.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c))
-            || name == TOP
-        {
-            return Err(Mistake::at(
-                &self.name,
-                format!(
-                    "an enclave's name is up to 63 letters, digits, -, _ and dots, and not `{TOP}`"
-                ),
-            ));
+        check_name(&self.name, "an enclave")?;
+        if name == TOP {
+            return Err(Mistake::at(&self.name, format!("an enclave's name cannot be `{TOP}`")));
         }
         if cpus.is_empty() {
             return Err(Mistake::at(&self.cpus, "an enclave needs at least one CPU"));
@@ -217,31 +195,19 @@ impl WrittenEnclave {
                 ));
             }
         }
-        let choice = check_choice(&self.policy, &self.params, folder, catalogue)?;
+        let choice = check_choice(Some(&self.policy), &self.params, folder, catalogue)?;
         Ok(Enclave { name: name.clone(), cpus, cgroups: cgroups.clone(), choice })
     }
 }
 
 impl Written {
     pub fn check(self, folder: &Path, catalogue: Catalogue) -> Result<Config, Mistake> {
-        let bounded = |written: Option<Spanned<Span>>,
-                       default: Span,
-                       range: RangeInclusive<Span>| match written {
-            Some(span) if !range.contains(span.get_ref()) => Err(Mistake::at(
-                &span,
-                format!(
-                    "{} is out of range; choose from {} to {}",
-                    span.get_ref(),
-                    range.start(),
-                    range.end()
-                ),
-            )),
-            written => Ok(written.map_or(default, Spanned::into_inner)),
+        let bounded = |written, default: Span, range| {
+            within(written, range).map(|span| span.unwrap_or(default))
         };
         let default = Config::new(catalogue);
-        let policy = self.policy.unwrap_or_else(|| Spanned::new(0..0, default.choice.policy));
         let mut config = Config {
-            choice: check_choice(&policy, &self.params, folder, catalogue)?,
+            choice: check_choice(self.policy.as_ref(), &self.params, folder, catalogue)?,
             // The upper bounds leave room under the kernel's stall timeout of 30 s.
             deadline: bounded(self.deadline, default.deadline, Span::millis(1)..=Span::secs(10))?,
             max_wait: bounded(self.max_wait, default.max_wait, Span::millis(20)..=Span::secs(10))?,

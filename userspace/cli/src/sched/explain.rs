@@ -3,7 +3,6 @@
 use std::collections::HashSet;
 
 use trimtab_host::cgroups::Cgroup;
-use trimtab_host::now;
 use trimtab_host::sched::{Enclave, GroupStats, Scheduler};
 use trimtab_policy::sched::{Plan, Refusal};
 use trimtab_policy::{Patterns, Span, Time};
@@ -16,7 +15,7 @@ use crate::text::rough;
 const TRANSACTIONS_SHOWN: usize = 10;
 
 fn note(at: Option<Time>, decision: String, reason: String) -> Note {
-    Note { subsystem: "sched".to_owned(), age_ns: at.map(|at| (now() - at).0), decision, reason }
+    Note::new("sched", at, decision, reason)
 }
 
 pub fn explain(

@@ -1,37 +1,19 @@
 //! Tries a policy where it can do no harm, and then starts it on an enclave.
 
 use std::sync::Arc;
-use std::sync::mpsc::{self, SyncSender};
+use std::sync::mpsc::SyncSender;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use trimtab_engine::recording::Recorder;
 use trimtab_engine::{Driver, Fault, Handle};
 use trimtab_host::sched::Enclave;
 use trimtab_link::Step;
+use trimtab_policy::Decisions;
 use trimtab_policy::sched::{Cpu, Decision, Event, Plan, PlanError, Sched};
-use trimtab_policy::{Decisions, Span};
 
 use crate::Catalogue;
-use crate::choice::{Choice, Engine};
-
-/// How long a policy may take over one step before it counts as hung.
-pub const PATIENCE: Span = Span::secs(3);
-
-/// Ends a policy's process, if it has one, when dropped.
-#[derive(Default)]
-pub struct Program(Option<Handle>);
-
-impl Program {
-    pub fn handle(&self) -> Option<&Handle> {
-        self.0.as_ref()
-    }
-}
-
-impl Drop for Program {
-    fn drop(&mut self) {
-        self.0.iter().for_each(Handle::stop);
-    }
-}
+use crate::choice::Choice;
+use crate::trial::{PATIENCE, Program, Tried};
 
 /// A policy that has answered a briefing with a valid plan.
 pub struct Candidate {
@@ -50,38 +32,15 @@ pub struct Running {
 
 impl Candidate {
     pub fn try_out(choice: &Choice, catalogue: Catalogue, cpus: &[Cpu]) -> Result<Self> {
-        let Engine { mut driver, process } = choice.engine(catalogue)?;
-        let program = Program(process);
-        let (start, (done, answer)) = (Event::Start(cpus.to_vec()), mpsc::channel());
-        let trial = move || {
-            let mut decisions = Decisions::default();
-            let stepped = driver.step(
-                Step { now: trimtab_host::now(), briefing: Some(0) },
-                &[start],
-                &mut decisions,
-            );
-            let _ = done.send(stepped.map(|()| (driver, decisions)));
+        let Tried { name, driver, program, decisions } =
+            Tried::new(choice, catalogue.sched, vec![Event::Start(cpus.to_vec())])?;
+        let plan = match decisions.items().first() {
+            Some(Decision::Plan(plan)) => {
+                plan.check(&cpus.iter().map(|cpu| cpu.id).collect()).map(|()| Plan::clone(plan))
+            }
+            _ => Err(PlanError::Missing),
         };
-        std::thread::Builder::new().name("trimtab-trial".into()).spawn(trial)?;
-        let judge = || -> Result<_> {
-            let (driver, decisions) = answer
-                .recv_timeout(PATIENCE.into())
-                .map_err(|_| anyhow!("the policy made no plan within {PATIENCE}"))??;
-            let Some(Decision::Plan(plan)) = decisions.items().first() else {
-                return Err(PlanError::Missing.into());
-            };
-            plan.check(&cpus.iter().map(|cpu| cpu.id).collect())?;
-            Ok((driver, Plan::clone(plan)))
-        };
-        let (driver, plan) = judge().with_context(|| choice.policy.clone())?;
-
-        // A program names itself, and the name goes into logs and metrics.
-        let name = program.handle().and_then(Handle::name).unwrap_or_else(|| choice.policy.clone());
-        let name = name
-            .chars()
-            .take(31)
-            .map(|c| if c.is_ascii_alphanumeric() || "-_.".contains(c) { c } else { '_' })
-            .collect();
+        let plan = plan.with_context(|| choice.policy.clone())?;
         Ok(Self { name, plan, driver, program })
     }
 

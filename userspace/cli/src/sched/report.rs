@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 use trimtab_host::sched::{ClassStats, Counters, EnclaveStats};
 use trimtab_policy::{Patterns, Span};
 
-use crate::metrics::{Kind, Sample};
-use crate::status::{Pane, Report, Status};
+use crate::metrics::{Kind, Sample, Samples};
+use crate::status::{EngineKind, Pane, Report, Status, counter_rates};
 use crate::text::{Table, rough};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -15,17 +15,6 @@ pub enum State {
     #[default]
     Detached,
     Observing,
-}
-
-/// Who decides.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum EngineKind {
-    /// A policy on this host, in the daemon or in a process of its own.
-    Local,
-    /// No policy.
-    #[default]
-    Fallback,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -162,15 +151,6 @@ impl Report for SchedStatus {
     fn pane(&self, earlier: &Status, window: Span) -> Pane {
         let title = format!("sched: {}, {}", self.top.headline(), self.state_line());
         let earlier = earlier.sched.as_ref().unwrap_or(self);
-        let rate = |(now, before): ((&str, &str, u64), (&str, &str, u64))| {
-            (now.2 > before.2).then(|| {
-                format!(
-                    "{} {:.0}/s",
-                    now.0.replace('_', " "),
-                    (now.2 - before.2) as f64 * 1e9 / window.0 as f64
-                )
-            })
-        };
         let with_commits = |status: &Self| {
             status.counters.each().into_iter().chain([(
                 "transactions",
@@ -178,40 +158,23 @@ impl Report for SchedStatus {
                 status.top.stats.transactions.committed,
             )])
         };
-        let rates: Vec<String> =
-            with_commits(self).zip(with_commits(earlier)).filter_map(rate).collect();
-        Pane { title, table: self.classes(Some((earlier, window))), footer: rates.join(", ") }
+        let footer = counter_rates(with_commits(self), with_commits(earlier), window);
+        Pane { title, table: self.classes(Some((earlier, window))), footer }
     }
 
     fn samples(&self) -> Vec<Sample> {
-        let mut samples = Vec::new();
-        let mut add = |name: &str,
-                       help: &'static str,
-                       kind: Kind,
-                       labels: &[(&'static str, &str)],
-                       value: f64| {
-            let labels = labels.iter().map(|(key, value)| (*key, (*value).to_owned())).collect();
-            samples.push(Sample { name: format!("sched_{name}"), help, kind, labels, value });
-        };
-        let truth = |holds: bool| f64::from(u8::from(holds));
-        add(
+        let mut samples = Samples::of("sched");
+        samples.flag(
             "detached",
             "Whether the scheduler should be attached and is not.",
-            Kind::Gauge,
-            &[],
-            truth(self.state == State::Detached),
+            self.state == State::Detached,
         );
-        add(
+        samples.counters([(
             "ejections",
             "Times that the kernel ejected the scheduler.",
-            Kind::Counter,
-            &[],
-            self.ejections as f64,
-        );
-        self.counters
-            .each()
-            .into_iter()
-            .for_each(|(name, help, value)| add(name, help, Kind::Counter, &[], value as f64));
+            self.ejections,
+        )]);
+        samples.counters(self.counters.each());
         let transactions = &self.top.stats.transactions;
         for (outcome, count) in transactions
             .refused
@@ -219,10 +182,9 @@ impl Report for SchedStatus {
             .map(|(why, count)| (why.as_str(), *count))
             .chain([("committed", transactions.committed)])
         {
-            add(
+            samples.counter(
                 "transactions",
                 "Transactions by outcome.",
-                Kind::Counter,
                 &[("outcome", outcome)],
                 count as f64,
             );
@@ -230,33 +192,29 @@ impl Report for SchedStatus {
         for part in self.parts() {
             let enclave = ("enclave", part.name.as_str());
             let fallback = self.state == State::Attached && part.engine == EngineKind::Fallback;
-            add(
+            samples.gauge(
                 "policy",
                 "The policy of each enclave.",
-                Kind::Gauge,
                 &[enclave, ("policy", &part.policy)],
                 1.0,
             );
-            add(
+            samples.gauge(
                 "fallback_active",
                 "Whether the built-in plan runs in the policy's place.",
-                Kind::Gauge,
                 &[enclave],
-                truth(fallback),
+                u8::from(fallback).into(),
             );
-            add(
+            samples.counter(
                 "fallbacks",
                 "Times that the built-in plan took over.",
-                Kind::Counter,
                 &[enclave],
                 part.stats.fallbacks as f64,
             );
             for class in &part.stats.classes {
                 let labels = [enclave, ("class", class.name.as_str())];
-                add(
+                samples.counter(
                     "run_seconds",
                     "CPU time by class.",
-                    Kind::Counter,
                     &labels,
                     class.run_ns as f64 / 1e9,
                 );
@@ -279,7 +237,7 @@ impl Report for SchedStatus {
                         )
                     })
                     .collect();
-                add(
+                samples.add(
                     "wait_seconds",
                     "Time from runnable to running, by class.",
                     Kind::Histogram(buckets),
@@ -288,6 +246,6 @@ impl Report for SchedStatus {
                 );
             }
         }
-        samples
+        samples.into()
     }
 }

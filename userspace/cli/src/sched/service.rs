@@ -7,21 +7,21 @@ use std::sync::mpsc::SyncSender;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tracing::{error, info, warn};
-use trimtab_engine::recording::Header;
 use trimtab_host::cgroups::Cgroup;
-use trimtab_host::sched::{Backoff, Enclave, EnclaveStats, Exit, HintPages, Scheduler, Territory};
+use trimtab_host::sched::{Enclave, EnclaveStats, Exit, HintPages, Scheduler, Territory};
 use trimtab_host::topology::Topology;
-use trimtab_host::{now, probe};
+use trimtab_host::{Backoff, now, probe};
 use trimtab_policy::sched::Sched;
 use trimtab_policy::{Span, Subsystem, Time, did_you_mean};
 
 use super::config::Config;
-use super::launch::{Candidate, PATIENCE, Running};
-use super::report::{EnclaveStatus, EngineKind, SchedStatus, State};
+use super::launch::{Candidate, Running};
+use super::report::{EnclaveStatus, SchedStatus, State};
 use crate::Catalogue;
 use crate::choice::Choice;
 use crate::daemon::{Mode, Note, Service};
-use crate::status::Status;
+use crate::status::{EngineKind, Status};
+use crate::trial::PATIENCE;
 
 pub struct SchedService {
     catalogue: Catalogue,
@@ -238,6 +238,17 @@ impl SchedService {
 }
 
 impl Service for SchedService {
+    fn screen(&self, config: &mut crate::config::Config) -> Result<()> {
+        if config.sched.is_none() || self.scheduler.is_some() || self.mode == Mode::Observe {
+            return Ok(());
+        }
+        Ok(probe::require("sched").inspect_err(|_| config.sched = None)?)
+    }
+
+    fn abandon(&mut self) {
+        self.prepared.clear();
+    }
+
     fn prepare(&mut self, config: &crate::config::Config) -> Result<()> {
         self.prepared.clear();
         let Some(config) = &config.sched else { return Ok(()) };
@@ -250,9 +261,6 @@ impl Service for SchedService {
                 enclave.name,
                 topology.online()
             );
-        }
-        if self.scheduler.is_none() && self.mode != Mode::Observe {
-            probe::require_sched_ext()?;
         }
         let mut prepared = Vec::new();
         for (index, (_, choice)) in config.choices().into_iter().enumerate() {
@@ -390,14 +398,7 @@ impl Service for SchedService {
             self.enclave(index).context("there is nothing to record while observing")?,
         );
         let choice = config.choices()[index].1;
-        frames.send(
-            Header {
-                subsystem: Sched::NAME.to_owned(),
-                policy: choice.policy.clone(),
-                params: choice.params.to_string(),
-            }
-            .encode()?,
-        )?;
+        frames.send(choice.header(Sched::NAME).encode()?)?;
         self.replace(&config, index, choice, Some(frames))?;
         Ok(Box::new(move || enclave.upgrade().iter().for_each(|enclave| enclave.stop_watching())))
     }

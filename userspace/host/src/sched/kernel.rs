@@ -1,20 +1,22 @@
 //! Loads and attaches the BPF program, and gives every thread a handle on its maps.
 
-use std::mem::{MaybeUninit, offset_of};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::mem::offset_of;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
-use std::{fs, io, ptr};
+use std::{io, ptr};
 
 use libbpf_rs::skel::OpenSkel;
-use libbpf_rs::{Link, MapCore, MapHandle, OpenObject, PrintLevel, libbpf_sys};
+use libbpf_rs::{Link, MapHandle, libbpf_sys};
 use trimtab_policy::{CpuId, CpuSet};
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::IntoBytes;
 
 use self::skeleton::{OpenSchedSkel, SchedSkel, SchedSkelBuilder};
 use crate::abi::*;
+use crate::bpf::{self, Pins, c_text, call};
+use crate::feed::{Feed, Side};
 use crate::mapped::Mapped;
 use crate::topology::Topology;
-use crate::{Doing, Error, PIN_DIR, Result};
+use crate::{Doing, Error, Result};
 
 #[allow(missing_docs, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod skeleton {
@@ -38,24 +40,6 @@ pub struct Kernel {
     kick: OwnedFd,
     validate: OwnedFd,
     enlist: OwnedFd,
-}
-
-/// Runs a program of the `syscall` kind, which returns a number or a negative errno.
-fn call(program: &OwnedFd, mut args: impl IntoBytes + FromBytes) -> io::Result<u32> {
-    let args = args.as_mut_bytes();
-    let mut options = libbpf_sys::bpf_test_run_opts {
-        sz: size_of::<libbpf_sys::bpf_test_run_opts>() as _,
-        ctx_in: args.as_mut_ptr().cast(),
-        ctx_size_in: args.len() as u32,
-        ..Default::default()
-    };
-    // SAFETY: the options are valid, and the kernel reads and writes only within `args`.
-    let status =
-        unsafe { libbpf_sys::bpf_prog_test_run_opts(program.as_raw_fd(), &raw mut options) };
-    match if status < 0 { status } else { options.retval as i32 } {
-        errno @ ..0 => Err(io::Error::from_raw_os_error(-errno)),
-        value => Ok(value as u32),
-    }
 }
 
 impl Kernel {
@@ -140,12 +124,8 @@ pub struct Program {
     links: Vec<Link>,
     skel: SchedSkel<'static>,
     exit: Mapped<tt_exit>,
-    pinned: bool,
-}
-
-/// Text up to the first NUL, from a C array.
-pub fn c_text(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(bytes.split(|byte| *byte == 0).next().unwrap_or_default()).into_owned()
+    pins: Option<Pins>,
+    feed: Option<Feed>,
 }
 
 fn describe_machine(skel: &mut OpenSchedSkel<'_>, topology: &Topology) -> libbpf_rs::Result<()> {
@@ -187,12 +167,7 @@ impl Program {
     }
 
     fn try_load(hints: Option<&MapHandle>) -> anyhow::Result<(Self, Kernel, Topology)> {
-        libbpf_rs::set_print(Some((PrintLevel::Warn, |_, line| {
-            tracing::warn!("{}", line.trim_end())
-        })));
-        // The skeleton borrows this word for as long as it lives.
-        let storage: &'static mut MaybeUninit<OpenObject> =
-            Box::leak(Box::new(MaybeUninit::uninit()));
+        let storage = bpf::storage();
         // Supplying the options that the scx headers declare keeps libbpf from needing a config file.
         let options = libbpf_sys::bpf_object_open_opts {
             sz: size_of::<libbpf_sys::bpf_object_open_opts>() as _,
@@ -237,7 +212,13 @@ impl Program {
         };
         kernel.setting(offset_of!(tt_settings, abi_version)).store(TT_ABI_VERSION, SeqCst);
         Ok((
-            Self { links: Vec::new(), exit: Mapped::new(&maps.sched_exit)?, skel, pinned: false },
+            Self {
+                links: Vec::new(),
+                exit: Mapped::new(&maps.sched_exit)?,
+                skel,
+                pins: None,
+                feed: None,
+            },
             kernel,
             topology,
         ))
@@ -250,35 +231,29 @@ impl Program {
         match self.skel.maps.trimtab_ops.attach_struct_ops() {
             Ok(link) => self.links.push(link),
             Err(error) => {
-                crate::probe::require_sched_ext()?;
+                crate::probe::require("sched")?;
                 let cause = self.exit().map_or(format!("{error:#}"), |exit| exit.reason);
                 return Err(Error(format!("cannot attach the scheduler: {cause}")));
             }
         }
         // Only one scheduler can be attached, so any pins there now are a dead daemon's.
-        self.pinned = true;
-        if let Err(error) = self.pin() {
-            tracing::warn!(
-                "cannot pin maps under {PIN_DIR}, so bpftool must find them by name: {error}"
-            );
-        }
-        Ok(())
-    }
-
-    fn pin(&mut self) -> anyhow::Result<()> {
-        remove_pins();
-        fs::create_dir_all(PIN_DIR)?;
         let maps = &mut self.skel.maps;
-        for map in [
-            &mut maps.sched_stats,
-            &mut maps.sched_plans,
-            &mut maps.sched_enclaves,
-            &mut maps.sched_settings,
-            &mut maps.sched_groups,
-            &mut maps.sched_rules,
-        ] {
-            map.pin(std::path::Path::new(PIN_DIR).join(map.name()))?;
-        }
+        let feed =
+            [MapHandle::try_from(&maps.sched_members), MapHandle::try_from(&maps.sched_reports)];
+        self.pins = Some(Pins::new(
+            "sched",
+            [
+                &mut maps.sched_stats,
+                &mut maps.sched_plans,
+                &mut maps.sched_enclaves,
+                &mut maps.sched_settings,
+                &mut maps.sched_groups,
+                &mut maps.sched_rules,
+            ],
+        ));
+        let [members, reports] = feed;
+        let joined = members.and_then(|members| Feed::join(Side::Sched, [members, reports?]));
+        self.feed = Some(joined.doing("report CPU periods")?);
         Ok(())
     }
 
@@ -302,20 +277,9 @@ impl Program {
     }
 }
 
-/// Removes the scheduler's pins, and their folder if that leaves it empty.
-pub fn remove_pins() {
-    let pins = fs::read_dir(PIN_DIR).into_iter().flatten().flatten();
-    for pin in pins.filter(|pin| pin.file_name().to_string_lossy().starts_with("sched_")) {
-        let _ = fs::remove_file(pin.path());
-    }
-    let _ = fs::remove_dir(PIN_DIR);
-}
-
 impl Drop for Program {
     fn drop(&mut self) {
-        if self.pinned {
-            remove_pins();
-        }
+        (self.pins, self.feed) = (None, None);
         self.links.clear();
     }
 }

@@ -1,6 +1,5 @@
 //! The scheduling mechanism: the attached sched_ext program, divided into enclaves.
 
-mod backoff;
 mod enclave;
 mod hints;
 mod inbox;
@@ -21,10 +20,9 @@ use trimtab_policy::sched::Plan;
 use trimtab_policy::{CpuSet, Patterns, Span, Time};
 use zerocopy::IntoBytes;
 
-pub use backoff::Backoff;
 pub use enclave::{Enclave, Verdict};
 pub use hints::HintPages;
-pub use kernel::{Exit, remove_pins};
+pub use kernel::Exit;
 use kernel::{Kernel, Program};
 use rules::Rules;
 pub use session::Session;
@@ -106,7 +104,7 @@ impl Scheduler {
         enclaves: &[Territory],
         hints: Option<&HintPages>,
     ) -> Result<Self> {
-        crate::probe::require_sched_ext()?;
+        crate::probe::require("sched")?;
         let (program, kernel, topology) = Program::load(hints.map(|pages| &pages.0))?;
         let mut notices = RingBufferBuilder::new();
         notices.add(&kernel.notices, |_: &[u8]| 0).doing("open the notice ring")?;

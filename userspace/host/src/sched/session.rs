@@ -14,9 +14,9 @@ use trimtab_policy::{CpuId, Decisions, Span, Time};
 use super::enclave::{Enclave, Owner, State, Verdict};
 use super::inbox::Inbox;
 use super::stage::{self, Stager};
-use super::{Backoff, stats};
+use super::stats;
 use crate::abi::*;
-use crate::{Result, lock, now};
+use crate::{Backoff, Result, lock, now};
 
 /// How often events that wake nobody are collected. The ring holds about 4,000.
 const WATCH_INTERVAL: Span = Span::millis(2);

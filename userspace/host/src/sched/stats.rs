@@ -8,27 +8,20 @@ use trimtab_policy::sched::{Load, Plan, Refusal};
 use trimtab_policy::{CpuSet, Span};
 
 use super::enclave::Enclave;
-use super::kernel::{Kernel, c_text};
+use super::kernel::Kernel;
 use crate::abi::*;
+use crate::bpf::c_text;
 use crate::lock;
 
-macro_rules! counters {
+macro_rules! summed {
     ($(#[doc = $help:literal] $name:ident,)+) => {
-        /// What BPF has counted on every CPU. A dispatch gives an ordinary task a CPU; kernel
-        /// threads and Trimtab's own are left out.
-        #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-        #[serde(default)]
-        #[non_exhaustive]
-        pub struct Counters {
-            $(#[doc = $help] pub $name: u64,)+
+        counters! {
+            /// What BPF has counted on every CPU. A dispatch gives an ordinary task a CPU; kernel
+            /// threads and Trimtab's own are left out.
+            pub struct Counters { $(#[doc = $help] $name,)+ }
         }
 
         impl Counters {
-            /// Each counter's name, help and value.
-            pub fn each(&self) -> Vec<(&'static str, &'static str, u64)> {
-                vec![$((stringify!($name), $help.trim(), self.$name),)+]
-            }
-
             pub(super) fn read(kernel: &Kernel, cpus: &CpuSet) -> Self {
                 Self { $($name: sum(kernel, cpus, offset_of!(tt_stats, $name)),)+ }
             }
@@ -36,7 +29,7 @@ macro_rules! counters {
     };
 }
 
-counters! {
+summed! {
     /// Dispatches by a policy's plan.
     plan_dispatches,
     /// Dispatches made in a policy's place, by the built-in plan or during a briefing.

@@ -1,0 +1,18 @@
+//! The policies that a program is built with.
+
+use trimtab_policy::{Entry, limits::Limits, sched::Sched};
+
+/// A list for each subsystem, whose first is its default.
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub struct Catalogue {
+    pub sched: &'static [Entry<Sched>],
+    pub limits: &'static [Entry<Limits>],
+}
+
+impl Catalogue {
+    /// Trimtab's own.
+    pub const BUILT_IN: Self =
+        Self { sched: trimtab_schedulers::CATALOGUE, limits: trimtab_policies::LIMITS };
+}

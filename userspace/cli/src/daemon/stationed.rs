@@ -1,0 +1,210 @@
+//! The service of a subsystem that has one policy, and a mechanism in a [`Station`].
+
+use std::os::fd::OwnedFd;
+use std::sync::mpsc::SyncSender;
+
+use anyhow::{Context, Result, ensure};
+use tracing::{error, info};
+use trimtab_engine::Handle;
+use trimtab_engine::recording::Recorder;
+use trimtab_host::cgroups::Cgroup;
+use trimtab_host::station::{Mechanism, Station};
+use trimtab_host::{Remark, now};
+use trimtab_policy::{Entry, Span, Subsystem, Time};
+
+use super::{Mode, Note, Service};
+use crate::choice::Choice;
+use crate::config::Config;
+use crate::status::{EngineKind, PolicyStatus, Status};
+use crate::trial::{Program, Tried};
+
+/// What such a subsystem supplies: its section of the config.
+pub trait Section: Clone + PartialEq + 'static {
+    type Mechanism: Mechanism;
+
+    fn of(config: &mut Config) -> &mut Option<Self>;
+    fn choice(&self) -> &Choice;
+    /// Fails if the host lacks what the subsystem needs.
+    fn require(&self) -> trimtab_host::Result<()>;
+    /// Changes nothing until it is configured.
+    fn open(&self, observe: bool) -> trimtab_host::Result<Self::Mechanism>;
+    fn configure(&self, mechanism: &mut Self::Mechanism) -> trimtab_host::Result<()>;
+    fn report(mechanism: &Self::Mechanism, policy: PolicyStatus, status: &mut Status);
+    fn explain(mechanism: &Self::Mechanism, cgroup: &Cgroup) -> Vec<Remark>;
+}
+
+type Of<C> = <<C as Section>::Mechanism as Mechanism>::Subsystem;
+
+struct Running<C: Section> {
+    station: Station<C::Mechanism>,
+    /// With swaps.
+    choice: Choice,
+    name: String,
+    program: Program,
+}
+
+pub struct Stationed<C: Section> {
+    catalogue: &'static [Entry<Of<C>>],
+    observe: bool,
+    running: Option<Running<C>>,
+    /// What a reload has checked: the section, its policy if that must start anew, and a mechanism
+    /// if there is none yet.
+    prepared: Option<(C, Option<Tried<Of<C>>>, Option<C::Mechanism>)>,
+}
+
+impl<C: Section> Running<C> {
+    fn start(&mut self, tried: Tried<Of<C>>, recording: Option<SyncSender<Vec<u8>>>) -> Result<()> {
+        let Tried { name, mut driver, program, .. } = tried;
+        if let Some(frames) = recording {
+            driver = Box::new(Recorder::new(driver, frames));
+        }
+        let mut port = self.station.open(&name);
+        (self.name, self.program) = (name, program);
+        let engine = move || trimtab_engine::run(&mut port, &mut *driver);
+        std::thread::Builder::new().name("trimtab-engine".into()).spawn(engine)?;
+        self.station.await_start().with_context(|| self.name.clone())
+    }
+}
+
+impl<C: Section> Stationed<C> {
+    const NAME: &str = <Of<C>>::NAME;
+
+    pub fn new(catalogue: &'static [Entry<Of<C>>], mode: Mode) -> Self {
+        Self { catalogue, observe: mode == Mode::Observe, running: None, prepared: None }
+    }
+
+    fn locate(&mut self, enclave: Option<&str>) -> Result<&mut Running<C>> {
+        ensure!(enclave.is_none(), "only sched has enclaves");
+        let off = || format!("{0} is off; add its section to the config and reload", Self::NAME);
+        self.running.as_mut().with_context(off)
+    }
+
+    /// If the new policy passes its trial and then fails its real briefing, the old one comes back.
+    fn replace(
+        &mut self,
+        choice: &Choice,
+        recording: Option<SyncSender<Vec<u8>>>,
+    ) -> Result<Choice> {
+        let catalogue = self.catalogue;
+        let running = self.locate(None)?;
+        if let Err(refusal) = running.start(Tried::new(choice, catalogue, Vec::new())?, recording) {
+            let old = Tried::new(&running.choice, catalogue, Vec::new());
+            if let Err(cause) = old.and_then(|old| running.start(old, None)) {
+                error!("cannot bring the earlier policy back: {cause:#}");
+            }
+            return Err(refusal);
+        }
+        Ok(std::mem::replace(&mut running.choice, choice.clone()))
+    }
+}
+
+impl<C: Section> Service for Stationed<C> {
+    fn screen(&self, config: &mut Config) -> Result<()> {
+        let section = C::of(config);
+        let Some(wanted) = section.as_ref().filter(|_| self.running.is_none()) else {
+            return Ok(());
+        };
+        Ok(wanted.require().inspect_err(|_| *section = None)?)
+    }
+
+    fn prepare(&mut self, config: &Config) -> Result<()> {
+        self.prepared = None;
+        let Some(section) = C::of(&mut config.clone()).take() else { return Ok(()) };
+        let choice = section.choice();
+        // A program may have been rebuilt, and a policy that has fallen back gets a fresh start.
+        let same = self.running.as_ref().is_some_and(|running| {
+            running.choice == *choice
+                && !choice.is_program()
+                && !running.station.look(|_, standing| standing.fallback)
+        });
+        let tried = (!same).then(|| Tried::new(choice, self.catalogue, Vec::new())).transpose()?;
+        let mechanism = match self.running {
+            Some(_) => section.require().map(|()| None)?,
+            None => Some(section.open(self.observe)?),
+        };
+        self.prepared = Some((section, tried, mechanism));
+        Ok(())
+    }
+
+    fn abandon(&mut self) {
+        self.prepared = None;
+    }
+
+    fn apply(&mut self, _config: &Config) -> Result<()> {
+        let Some((section, tried, mechanism)) = self.prepared.take() else {
+            self.running = None;
+            return Ok(());
+        };
+        if let Some(mechanism) = mechanism {
+            let (choice, name, program) = Default::default();
+            self.running =
+                Some(Running { station: Station::start(mechanism)?, choice, name, program });
+        }
+        let verb = if self.observe { "would run" } else { "runs" };
+        let running = self.locate(None)?;
+        let configured = running.station.change(|mechanism| section.configure(mechanism));
+        if let Some(tried) = tried {
+            running.choice = section.choice().clone();
+            running.start(tried, None)?;
+            info!("{} {verb} {}", Self::NAME, running.choice.policy);
+        }
+        Ok(configured?)
+    }
+
+    fn doorbell(&self) -> Option<OwnedFd> {
+        None
+    }
+
+    fn tend(&mut self) -> Result<Option<Time>> {
+        let Some(running) = &self.running else { return Ok(None) };
+        ensure!(!running.station.has_failed(), "the {} mechanism has panicked", Self::NAME);
+        if running.station.look(|_, standing| standing.hung) {
+            running.program.handle().into_iter().for_each(Handle::interrupt);
+        }
+        Ok(Some(now() + Span::secs(1)))
+    }
+
+    fn report(&self, status: &mut Status) {
+        let Some(Running { station, choice, name, .. }) = &self.running else { return };
+        station.look(|mechanism, standing| {
+            let policy = PolicyStatus {
+                policy: name.clone(),
+                program: choice.is_program().then(|| choice.policy.clone()),
+                params: choice.params.clone(),
+                engine: if standing.fallback { EngineKind::Fallback } else { EngineKind::Local },
+                fallbacks: standing.fallbacks,
+                last_fallback: standing.last_fallback.clone(),
+                observing: self.observe,
+            };
+            C::report(mechanism, policy, status);
+        });
+    }
+
+    fn swap(&mut self, enclave: Option<&str>, choice: &Choice) -> Result<Choice> {
+        self.locate(enclave)?;
+        let old = self.replace(choice, None)?;
+        info!("{} now runs {}", Self::NAME, choice.policy);
+        Ok(old)
+    }
+
+    fn record(
+        &mut self,
+        enclave: Option<&str>,
+        frames: SyncSender<Vec<u8>>,
+    ) -> Result<Box<dyn FnOnce() + Send>> {
+        let choice = self.locate(enclave)?.choice.clone();
+        frames.send(choice.header(Self::NAME).encode()?)?;
+        self.replace(&choice, Some(frames))?;
+        Ok(Box::new(|| {}))
+    }
+
+    fn explain(&self, cgroup: &Cgroup) -> Vec<Note> {
+        let remarks = self
+            .running
+            .iter()
+            .flat_map(|running| running.station.look(|mechanism, _| C::explain(mechanism, cgroup)));
+        remarks
+            .map(|Remark { at, decision, reason }| Note::new(Self::NAME, at, decision, reason))
+            .collect()
+    }
+}

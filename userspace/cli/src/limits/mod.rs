@@ -1,0 +1,51 @@
+//! The limits subsystem's part in the daemon and the commands.
+
+mod config;
+mod report;
+
+use trimtab_host::cgroups::Cgroup;
+use trimtab_host::limits::Limiter;
+use trimtab_host::{Remark, Result};
+
+pub use config::{Config, Written};
+pub use report::LimitsStatus;
+
+use crate::choice::Choice;
+use crate::daemon::Section;
+use crate::status::{PolicyStatus, Status};
+
+impl Section for Config {
+    type Mechanism = Limiter;
+
+    fn of(config: &mut crate::config::Config) -> &mut Option<Self> {
+        &mut config.limits
+    }
+
+    fn choice(&self) -> &Choice {
+        &self.choice
+    }
+
+    fn require(&self) -> Result<()> {
+        trimtab_host::probe::require("limits")
+    }
+
+    fn open(&self, observe: bool) -> Result<Limiter> {
+        Limiter::open(observe)
+    }
+
+    fn configure(&self, limiter: &mut Limiter) -> Result<()> {
+        limiter.configure(&self.apps)
+    }
+
+    fn report(limiter: &Limiter, policy: PolicyStatus, status: &mut Status) {
+        let stats = limiter.stats();
+        status
+            .failures
+            .extend(stats.halted.iter().map(|cause| format!("limits is halted: {cause}")));
+        status.limits = Some(LimitsStatus { policy, stats });
+    }
+
+    fn explain(limiter: &Limiter, cgroup: &Cgroup) -> Vec<Remark> {
+        limiter.explain(cgroup)
+    }
+}

@@ -1,0 +1,332 @@
+//! One budget and the limits that are drawn on it. This is where the sum is held; it does no I/O.
+//!
+//! Limits that fall are written first, and others rise only into what that has freed. Memory is not
+//! free until it has been given up, and the CPU time that a write of `cpu.max` gives away is paid
+//! for out of budget that nobody had, before or after.
+
+use std::collections::BTreeMap;
+
+use trimtab_policy::limits::Split;
+use trimtab_policy::{Cpus, Span, Time};
+
+/// Unallocated CPU saves up this long to pay for refills, and debt may run as deep.
+const ALLOWANCE: Span = Span::millis(100);
+/// Debt holds back what would repay it in this time.
+const REPAYMENT: Span = Span::millis(500);
+
+/// A member's place in a ledger. Amounts are bytes, or millionths of a CPU.
+#[derive(Debug, Clone, Default)]
+pub struct Seat {
+    /// The least that the kernel takes.
+    pub minimum: u64,
+    pub floor: u64,
+    pub ceiling: u64,
+    /// What it cannot do without, whatever the policy says.
+    pub need: u64,
+    /// What it holds, which may be over its limit. CPU is never held.
+    pub held: u64,
+    pub wish: u64,
+    /// `None` while it has none.
+    pub limit: Option<u64>,
+    /// Its fair part of the budget, as of the last settlement.
+    pub target: u64,
+    /// A rise that had to wait is written only as a period begins, when the refill is smallest.
+    pub ripe: bool,
+    /// Zero for memory.
+    pub period: Span,
+    pub written_at: Time,
+}
+
+impl Seat {
+    fn wanted(&self, covering: bool) -> u64 {
+        let wish = if covering { u64::MAX } else { self.wish };
+        wish.max(self.need).max(self.floor).min(self.ceiling).max(self.minimum)
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Ledger {
+    pub budget: u64,
+    pub seats: BTreeMap<u64, Seat>,
+    /// With no policy, every member wishes for everything.
+    pub covering: bool,
+    /// Something has changed since the last settlement.
+    pub stale: bool,
+    /// As of then, a member had less than its target, or more.
+    pub unsettled: bool,
+    /// Changes smaller than this are not worth a write. Limits are multiples of `unit`.
+    grain: u64,
+    unit: u64,
+    /// Nanoseconds of CPU time. Below zero, refills have given away more than was saved.
+    credit: i64,
+    /// The sum of the limits, and since when.
+    drawn: (u64, Time),
+}
+
+impl Ledger {
+    pub fn new(grain: u64, unit: u64) -> Self {
+        Self { grain, unit, ..Self::default() }
+    }
+
+    pub fn seat(&mut self, id: u64) -> Option<&mut Seat> {
+        self.stale = true;
+        self.seats.get_mut(&id)
+    }
+
+    pub fn total(&self) -> u64 {
+        self.seats.values().filter_map(|seat| seat.limit).fold(0, u64::saturating_add)
+    }
+
+    fn allowance(&self) -> i64 {
+        Cpus(self.budget).over(ALLOWANCE).0 as i64
+    }
+
+    fn accrue(&mut self, now: Time) {
+        let (total, since) = self.drawn;
+        let saved = Cpus(self.budget.saturating_sub(total)).over((now - since).min(Span::secs(60)));
+        self.credit = self.credit.saturating_add(saved.0 as i64).min(self.allowance());
+        self.drawn.1 = now;
+    }
+
+    /// Counts what a write of `cpu.max` gave away.
+    pub fn charge(&mut self, gift: Span, now: Time) {
+        self.accrue(now);
+        self.credit = self.credit.saturating_sub(gift.0 as i64);
+        self.stale |= self.credit < -self.allowance();
+    }
+
+    fn aim(&mut self, spendable: u64) {
+        let (covering, unit) = (self.covering, self.unit);
+        let mut sum = 0u64;
+        for seat in self.seats.values_mut() {
+            seat.target = (seat.wanted(covering) / unit * unit).max(seat.minimum);
+            sum = sum.saturating_add(seat.target);
+        }
+        if sum <= spendable {
+            return;
+        }
+        let rounds: [fn(&Seat) -> u64; 6] = [
+            |seat| seat.minimum,
+            |seat| seat.need.min(seat.limit.unwrap_or(seat.held)),
+            |seat| seat.floor,
+            |seat| seat.need,
+            |seat| seat.held,
+            |_| u64::MAX,
+        ];
+        let mut split = Split::new(spendable, self.seats.len());
+        for claim in rounds {
+            split.raise_to(self.seats.values().map(|seat| claim(seat).min(seat.target)));
+        }
+        for (seat, given) in self.seats.values_mut().zip(split.given()) {
+            seat.target = (given / unit * unit).max(seat.minimum);
+        }
+    }
+
+    /// Moves limits towards their targets. `write` says whether the new one is in force.
+    pub fn settle(&mut self, now: Time, mut write: impl FnMut(u64, u64) -> bool) {
+        self.accrue(now);
+        let debt = Span(self.credit.min(0).unsigned_abs());
+        let overdrawn = self.credit < -self.allowance();
+        let spendable = self.budget.saturating_sub(Cpus::of(debt, REPAYMENT).0);
+        self.aim(spendable);
+
+        let (covering, grain, unit) = (self.covering, self.grain, self.unit);
+        let grain_at =
+            |seat: &Seat, limit: u64| if seat.period.0 > 0 { grain.max(limit / 64) } else { grain };
+        let is_short = |seat: &Seat| {
+            seat.limit.is_some_and(|limit| {
+                limit + grain_at(seat, limit) <= seat.target || limit < seat.floor.min(seat.target)
+            })
+        };
+        let may_rise = |seat: &Seat| is_short(seat) && (seat.ripe || seat.period.0 == 0);
+        let mut place = |id: u64, seat: &mut Seat, limit: u64| {
+            let placed = write(id, limit);
+            if placed {
+                (seat.limit, seat.written_at) = (Some(limit), now);
+            }
+            placed
+        };
+
+        // Taking from a member that wants its limit costs a refill, so that waits for a reason.
+        let urgent = overdrawn
+            || self.total() > self.budget
+            || self.seats.values().any(|seat| seat.limit.is_none());
+        let contended = urgent || self.seats.values().any(may_rise);
+        let mut unsettled = false;
+        for (id, seat) in &mut self.seats {
+            let Some(limit) = seat.limit.filter(|limit| *limit > seat.target) else { continue };
+            let step = if urgent || limit > seat.ceiling { 1 } else { grain_at(seat, limit) };
+            let highest = if contended { seat.target } else { seat.wanted(covering) };
+            if highest.saturating_add(step) <= limit {
+                let rested = !overdrawn || now - seat.written_at >= seat.period;
+                unsettled |= !(rested && place(*id, seat, seat.target));
+            }
+        }
+
+        let mut room = self.budget.saturating_sub(self.total());
+        for (id, seat) in self.seats.iter_mut().filter(|(_, seat)| seat.limit.is_none()) {
+            let limit = seat.target.min(room / unit * unit).max(seat.minimum);
+            // With nothing more to be freed, the least limit is nearer the budget than none.
+            let enough = room >= seat.target.min(seat.need.max(seat.floor).max(seat.minimum));
+            if (enough || !unsettled) && place(*id, seat, limit) {
+                room = room.saturating_sub(limit);
+            } else {
+                unsettled = true;
+            }
+        }
+
+        let reserved = |seat: &Seat| match seat.limit {
+            Some(limit) if is_short(seat) => limit,
+            Some(limit) => limit.max(seat.held),
+            None => seat.target,
+        };
+        if self.seats.values().any(may_rise) {
+            let reserved = self.seats.values().map(reserved).fold(0, u64::saturating_add);
+            let mut gains = Split::new(spendable.saturating_sub(reserved), self.seats.len());
+            gains.raise_to(self.seats.values().map(|seat| match seat.limit {
+                Some(limit) if may_rise(seat) => seat.target - limit,
+                _ => 0,
+            }));
+            for ((id, seat), gain) in self.seats.iter_mut().zip(gains.given()) {
+                let Some(limit) = seat.limit.filter(|_| *gain > 0) else { continue };
+                let raised = (limit + gain) / unit * unit;
+                if raised == seat.target || raised >= limit + grain_at(seat, limit) {
+                    place(*id, seat, raised);
+                }
+            }
+        }
+        for seat in self.seats.values_mut() {
+            unsettled |= is_short(seat);
+            seat.ripe = false;
+        }
+        (self.stale, self.unsettled) = (false, unsettled || overdrawn);
+        self.drawn = (self.total(), now);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const PERIOD: Span = Span::millis(100);
+    const CPU: u64 = Cpus::ONE.0;
+
+    fn cpu_ledger(budget: u64, members: u64) -> Ledger {
+        let seat = Seat {
+            minimum: 10_000,
+            ceiling: u64::MAX,
+            period: PERIOD,
+            ripe: true,
+            ..Seat::default()
+        };
+        let seats = (0..members).map(|id| (id, seat.clone())).collect();
+        Ledger { budget, seats, ..Ledger::new(1000, 10) }
+    }
+
+    fn limits(ledger: &Ledger) -> Vec<u64> {
+        ledger.seats.values().map(|seat| seat.limit.unwrap()).collect()
+    }
+
+    #[test]
+    fn a_budget_that_runs_out_is_split_fairly_above_the_floors() {
+        let mut ledger = cpu_ledger(2 * CPU, 4);
+        for (id, wish) in (0..).zip([9 * CPU, 9 * CPU, 100_000, 9 * CPU]) {
+            ledger.seat(id).unwrap().wish = wish;
+        }
+        ledger.seat(0).unwrap().floor = 310_000;
+        ledger.seat(3).unwrap().ceiling = 200_000;
+        ledger.settle(Time(0), |_, _| true);
+        assert_eq!(limits(&ledger), [CPU, 700_000, 100_000, 200_000]);
+    }
+
+    #[test]
+    fn memory_is_handed_on_only_once_it_is_given_up() {
+        let seat = |held, wish| Seat {
+            ceiling: u64::MAX,
+            held,
+            wish,
+            limit: Some(held),
+            ..Seat::default()
+        };
+        let seats = [(0, seat(90, 40)), (1, seat(10, 60))].into();
+        let mut ledger = Ledger { budget: 100, seats, ..Ledger::new(1, 1) };
+        ledger.settle(Time(0), |_, _| true);
+        assert_eq!(limits(&ledger), [40, 10]);
+        ledger.seat(0).unwrap().held = 70;
+        ledger.settle(Time(0), |_, _| true);
+        assert_eq!(limits(&ledger), [40, 30]);
+    }
+
+    proptest! {
+        /// Members that take all they can at once, under a kernel that refills at every write, and
+        /// a policy that says anything as often as it likes.
+        #[test]
+        fn members_never_get_more_cpu_time_than_the_budget(
+            budget in 100_000..4 * CPU,
+            members in 1..6u64,
+            script in prop::collection::vec((0..6u64, 0..5 * CPU, 1..30u64, any::<bool>()), 1..40),
+        ) {
+            let mut ledger = cpu_ledger(budget, members);
+            let (mut now, mut had) = (0, 0);
+            for (id, wish, pause, fails) in script.iter().cycle().take(3000) {
+                let before = now;
+                now += pause * 1_000_000;
+                if now / PERIOD.0 > before / PERIOD.0 {
+                    had += Cpus(ledger.total()).over(PERIOD).0;
+                    ledger.seats.values_mut().for_each(|seat| seat.ripe = true);
+                }
+                let seat = ledger.seat(id % members).unwrap();
+                (seat.wish, seat.ripe) = ((wish + now / 7) % (5 * CPU), true);
+
+                let mut files: BTreeMap<u64, u64> =
+                    ledger.seats.iter().filter_map(|(id, seat)| Some((*id, seat.limit?))).collect();
+                let mut gifts = 0;
+                ledger.settle(Time(now), |written, limit| {
+                    if *fails && written == *id {
+                        return false;
+                    }
+                    let old = files.insert(written, limit).unwrap_or(limit);
+                    assert!(files.values().sum::<u64>() <= budget, "{files:?}");
+                    had += Cpus(limit).over(PERIOD).0;
+                    gifts += Cpus(old).over(PERIOD).0 + Cpus(limit.saturating_sub(old)).over(Span(now % PERIOD.0)).0;
+                    true
+                });
+                ledger.charge(Span(gifts), Time(now));
+                prop_assert!(had <= Cpus(budget).over(Span(now) + Span::secs(1)).0, "{had} by {now}");
+            }
+        }
+
+        #[test]
+        fn memory_limits_never_sum_past_the_budget_or_cut_into_need(
+            script in prop::collection::vec((0..5u64, 0..2000u64, 0..100u64, 0..10u8), 1..200),
+        ) {
+            let mut ledger = Ledger { budget: 1000, ..Ledger::new(4, 2) };
+            let mut files = BTreeMap::new();
+            for (id, wish, share, act) in script {
+                let new = Seat { ceiling: 300 + 200 * id, floor: 40 * id, ..Seat::default() };
+                let seat = ledger.seats.entry(id).or_insert(new);
+                seat.wish = wish;
+                seat.held = seat.limit.unwrap_or(0) * share / 100;
+                seat.need = seat.held / 4 * 2;
+                match act {
+                    0 => _ = (ledger.seats.remove(&id), files.remove(&id)),
+                    1 => ledger.covering ^= true,
+                    _ => {}
+                }
+                ledger.settle(Time(0), |written, limit| {
+                    if act == 2 && written != id {
+                        return false;
+                    }
+                    files.insert(written, limit);
+                    assert!(files.values().sum::<u64>() <= 1000, "{files:?}");
+                    true
+                });
+                for seat in ledger.seats.values() {
+                    prop_assert!(seat.limit.is_none_or(|limit| (seat.need..=seat.ceiling).contains(&limit)), "{seat:?}");
+                }
+            }
+        }
+    }
+}
