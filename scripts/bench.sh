@@ -5,21 +5,21 @@
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
 
-[ $# -gt 0 ] || set -- switching latency memcached daemon curve cores
+[ $# -gt 0 ] || set -- switching latency memcached daemon curve cores limits members batches pages store step
 peers=(scx_bpfland scx_lavd scx_cosmos scx_rustland)
 # The demo does not make a newcomer wait for the peers to build.
 if [ "$*" = demo ] && [ -z "${PEERS:-}" ]; then
 	paths=$("$ROOT/scripts/peers.sh" --cached "${peers[@]}")
 	[ "$(grep -c . <<<"$paths")" = ${#peers[@]} ] ||
 		say "To compare with four scx schedulers too, run 'make demo PEERS=1' (15 minutes more, once)"
-else
+elif grep -qwE 'switching|latency|memcached|daemon|curve|cores|demo' <<<"$*"; then
 	paths=$("$ROOT/scripts/peers.sh" "${peers[@]}")
 fi
 options=(--memory 4G --timeout 7200)
-while read -r path; do [ -z "$path" ] || options+=(--bin "$path"); done <<<"$paths"
+while read -r path; do [ -z "$path" ] || options+=(--bin "$path"); done <<<"${paths:-}"
 
 counted=()
-for suite in "$@"; do [ "$suite" = cores ] || counted+=("$suite"); done
+for suite in "$@"; do [[ $suite =~ ^(cores|step)$ ]] || counted+=("$suite"); done
 out=$RELEASE/bench
 if [ ${#counted[@]} -gt 0 ]; then
 	say "Booting Linux 6.18 on one instruction-counted CPU"
@@ -32,4 +32,14 @@ fi
 if [[ " $* " = *" cores "* ]]; then
 	say "Booting Linux 6.18 on two emulated cores of two CPUs"
 	"$ROOT/scripts/guest.sh" "${options[@]}" --cpus 4,threads=2 -- trimtab-load bench cores
+fi
+if [[ " $* " = *" limits "* ]]; then
+	gnuplot -e "data='$out/limits.dat'" "$ROOT/scripts/limits.gnuplot" >"$out/limits.svg"
+	say "The plot is $out/limits.svg"
+fi
+if [[ " $* " = *" step "* ]]; then
+	cargo build --quiet --release --locked --workspace --example step
+	printf '\n%s\n\n' "The longest step of sol. Native."
+	printf '%s\n' "| GiB | Batches | Median, ms | Longest, ms | Peak memory, MiB |" "|--:|--:|--:|--:|--:|"
+	for gib in 10 100 1024; do "$RELEASE/examples/step" "$gib"; done
 fi

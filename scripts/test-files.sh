@@ -6,7 +6,9 @@
 
 cd "$ROOT"
 files=$RELEASE/guest-files
-rm -rf "$files" && mkdir -p "$files"
+# Each boot copies its files in, so those that only the systemd tests need are kept apart.
+installed=$files-systemd
+rm -rf "$files" "$installed" && mkdir -p "$files" "$installed"
 
 cp "$(cargo test --release --workspace --test guest --no-run --message-format json-render-diagnostics |
 	grep -oP '"executable":"\K[^"]*/guest-[^"]*')" "$files/guest-tests"
@@ -14,15 +16,16 @@ cc -O2 -std=c11 -D_DEFAULT_SOURCE -Wall -Wextra -Werror -pedantic -Iuserspace/hi
 	tests/hint-batch.c -o "$files/hint-batch"
 scripts/bpf-clang -g -O2 -Wall -Werror -target bpf -c tests/other-scheduler.bpf.c \
 	-o "$files/other-scheduler.o"
-scripts/peers.sh scx_loader scxctl | xargs -d '\n' ln -st "$files"
+scripts/peers.sh scx_loader scxctl | xargs -d '\n' cp -t "$installed"
+strip "$installed"/*
 cp scripts/bpftrace/*.bt "$files/"
 
 say "Packaging"
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-for revision in 1 2; do mv "$(scripts/deb.sh "$revision")" "$files/"; done
+for revision in 1 2; do mv "$(scripts/deb.sh "$revision")" "$installed/"; done
 make --silent install DESTDIR="$work/root"
-tar -C "$work/root" --owner 0 --group 0 -cf "$files/make-install.tar" usr
+tar -C "$work/root" --owner 0 --group 0 -cf "$installed/make-install.tar" usr
 
 # A repository of the files as they are now, committed or not. Both builds below take it as any
 # user would, from a folder that has none of the checkout's cargo settings.
@@ -45,7 +48,7 @@ cp "$CARGO_TARGET_DIR/release/my-policy" "$files/"
 say "Running cargo install --git"
 BPF_CLANG=$ROOT/scripts/bpf-clang cargo install --quiet --locked --git "file://$work/trimtab" \
 	--root "$work/cargo" trimtab >&2
-cp -r cargo/bin "$files/by-cargo"
+cp -r cargo/bin "$installed/by-cargo"
 # Installing moved the programs out of the build folder.
 (cd "$ROOT" && cargo build --quiet --release --workspace)
 echo "$files"

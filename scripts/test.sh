@@ -12,30 +12,66 @@ for node in 0 1; do
 	numa+=" --qemu -numa --qemu node,memdev=m$node,cpus=$((2 * node))-$((2 * node + 1))"
 done
 
+# One CPU, and a small second node that has none.
+tiered="--icount"
+tiered+=" --qemu -object --qemu memory-backend-ram,id=m0,size=1920M --qemu -numa --qemu node,memdev=m0,cpus=0"
+tiered+=" --qemu -object --qemu memory-backend-ram,id=m1,size=128M --qemu -numa --qemu node,memdev=m1"
+
 # The kernel | the modules of tests/tests/guest | the machine.
 boots="\
-6.12|old_kernel::|--cpus 1
-6.16|basics::|--cpus 1
 6.18|basics::|--cpus 1
+6.16|basics::|--cpus 1
 newest|basics::|--cpus 1
+6.18|systemd::|--cpus 2 --systemd
+6.18|large::|--cpus 2,maxcpus=512,sockets=256,cores=2
 6.16|basics:: faults::a_free|--cpus 4
 6.18|basics:: enclaves:: faults::|--cpus 4
 newest|basics:: faults::a_free|--cpus 4
 6.16|cgroups::|--cpus 2
-6.18|cgroups:: engine:: swap:: tools:: outside::|--cpus 2
+6.18|cgroups:: engine:: swap:: tools:: outside:: limits::smp|--cpus 2
 newest|cgroups::weights_and swap::every|--cpus 2
-6.18|policies::|--icount
 6.18|topology::|$numa
-6.18|large::|--cpus 2,maxcpus=512,sockets=256,cores=2
-6.18|systemd::|--cpus 2 --systemd"
+6.18|limits::cpu limits::journal limits::memory limits::operators|--icount
+6.18|memtier::safety memtier::commands|$tiered
+6.12|old_kernel:: ::kernels::|$tiered
+6.16|::kernels::|$tiered
+6.18|::kernels::|$tiered
+newest|::kernels::|$tiered
+6.18|policies::|--icount"
+[ $# = 0 ] || boots=$(grep -F "${@/#/-e}" <<<"$boots") || die "no boot mentions $*"
 
+# Kernels and the disk are fetched while the rest is built.
+logs=$(mktemp -d)
+trap 'rm -rf "$logs"' EXIT
+fetch() {
+	cut -d'|' -f1 <<<"$boots" | sort -u | xargs -n 1 "$ROOT/scripts/guest/kernel.sh"
+	"$ROOT/scripts/guest/rootfs.sh"
+}
+fetch >/dev/null &
 files=$("$ROOT/scripts/test-files.sh")
-failed=()
-while IFS='|' read -r kernel modules machine; do
-	[ $# = 0 ] || grep -qF "${@/#/-e}" <<<"$kernel $modules" || continue
+wait $!
+
+boot() {
+	local kernel modules machine more=()
+	IFS='|' read -r kernel modules machine <<<"$1"
+	[[ $machine != *--systemd* ]] || more=(--bin "$files-systemd/.")
 	say "Linux $kernel, ${machine%% --qemu*}: $modules"
 	# shellcheck disable=SC2086 # The machine and the modules are lists of words.
-	"$ROOT/scripts/guest.sh" --kernel "$kernel" $machine --bin "$files/." --timeout 1200 -- \
-		guest-tests --test-threads 1 $modules </dev/null || failed+=("$kernel $modules")
+	"$ROOT/scripts/guest.sh" --kernel "$kernel" $machine --bin "$files/." "${more[@]}" --timeout 2400 -- \
+		guest-tests --test-threads 1 $modules </dev/null || echo "$kernel $modules" >>"$logs/failed"
+}
+
+# A guest that counts instructions cannot tell how fast it runs. So those use what CPU time the
+# others leave, two at a time, and are printed at the end.
+export -f boot say
+export files logs
+# shellcheck disable=SC2016 # The inner shell expands these.
+sed -n '/--icount/p' <<<"$boots" |
+	chrt --idle 0 xargs -r -d '\n' -n 1 -P 2 bash -c 'boot "$1" >"$logs/$$.log" 2>&1' boot &
+while read -r row; do
+	[[ $row = *--icount* ]] || boot "$row"
 done <<<"$boots"
-[ ${#failed[@]} = 0 ] || die "these boots failed: $(printf '\n  %s' "${failed[@]}")"
+say "Waiting for the instruction-counted guests"
+wait $!
+find "$logs" -name '*.log' -exec cat {} +
+[ ! -e "$logs/failed" ] || die "these boots failed:"$'\n'"$(cat "$logs/failed")"

@@ -346,13 +346,13 @@ struct tt_member {
 
 /* What amount and span_ns hold follows each. */
 enum tt_report_kind {
-	TT_REPORT_PERIOD,	    /* CPU time, and the period */
+	TT_REPORT_PERIOD,           /* CPU time, and the period */
 	TT_REPORT_THROTTLED_PERIOD, /* likewise */
-	TT_REPORT_EXHAUSTED,	    /* CPU time, and the period so far */
-	TT_REPORT_REFILL,	    /* the CPU time that a write gave away */
-	TT_REPORT_USAGE,	    /* bytes */
-	TT_REPORT_GROWTH,	    /* bytes */
-	TT_REPORT_BREACH,	    /* bytes */
+	TT_REPORT_EXHAUSTED,        /* CPU time, and the period so far */
+	TT_REPORT_REFILL,           /* the CPU time that a write gave away */
+	TT_REPORT_USAGE,            /* bytes */
+	TT_REPORT_GROWTH,           /* bytes */
+	TT_REPORT_BREACH,           /* bytes */
 	TT_REPORT_KILL,
 	TT_REPORT_FILES, /* they are not as the grant says */
 	TT_REPORT_MADE,
@@ -375,6 +375,37 @@ struct tt_made_report {
 struct tt_sample_args {
 	u32 first;
 	u32 count;
+};
+
+/* Memtier. */
+
+#define TT_MAX_SEGMENTS 16384
+#define TT_SAMPLE_RING_BYTES (256 * 1024)
+
+struct tt_round {
+	u32 kdamond; /* its pid */
+	u32 targets; /* how many of its targets are in the window */
+	u64 dropped;
+};
+
+struct tt_sample {
+	u64 start;
+	u32 target;
+	u32 accesses;
+};
+
+/* 64 batches of a process. The words from fast on have a bit for each. A free slot has the pid 0.
+ */
+struct tt_segment {
+	u32 pid;
+	u32 target;
+	u64 start;
+	u64 batch_bytes;
+	u64 fast;
+	u64 slow;
+	u64 demote; /* moves that are waiting */
+	u64 promote;
+	u64 paces[6]; /* the batches at each, from the fastest */
 };
 
 #endif /* TRIMTAB_ABI_H */

@@ -11,7 +11,7 @@ struct hrtimer___tt {
 struct cfs_bandwidth___tt {
 	s64 period;
 	u64 quota;
-	u64 runtime;	  /* what is left of this period's quota */
+	u64 runtime;      /* what is left of this period's quota */
 	u64 runtime_snap; /* what there was at the last refill */
 	struct hrtimer___tt period_timer;
 	struct list_head throttled_cfs_rq;
@@ -45,7 +45,8 @@ enum cgroup_subsys_id___tt {
 	memory_cgrp_id___tt,
 };
 
-#define OUTER(pointer, type, field) ((type *)((void *)(pointer) - bpf_core_field_offset(type, field)))
+#define OUTER(pointer, type, field)                                                                \
+	((type *)((void *)(pointer) - bpf_core_field_offset(type, field)))
 
 extern struct cgroup *bpf_cgroup_from_id(u64 id) __ksym;
 extern void bpf_cgroup_release(struct cgroup *cgroup) __ksym;

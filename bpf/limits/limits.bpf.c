@@ -36,7 +36,8 @@ static __always_inline struct tt_member *member_of(u64 id)
 
 static __always_inline u64 id_of(struct cfs_bandwidth___tt *pool)
 {
-	return BPF_CORE_READ(OUTER(pool, struct task_group___tt, cfs_bandwidth), css.cgroup, kn, id);
+	return BPF_CORE_READ(OUTER(pool, struct task_group___tt, cfs_bandwidth), css.cgroup, kn,
+			     id);
 }
 
 /* What the CPUs have taken since the last refill. They can also hand back an earlier period's. */
@@ -52,13 +53,15 @@ static __always_inline u64 elapsed(struct cfs_bandwidth___tt *pool)
 {
 	u64 period = BPF_CORE_READ(pool, period);
 
-	return (bpf_ktime_get_ns() + period - BPF_CORE_READ(pool, period_timer._softexpires)) % period;
+	return (bpf_ktime_get_ns() + period - BPF_CORE_READ(pool, period_timer._softexpires)) %
+	       period;
 }
 
 SEC("fentry/sched_cfs_period_timer")
 int BPF_PROG(trimtab_period, void *timer)
 {
-	struct cfs_bandwidth___tt *pool = OUTER(untyped(timer), struct cfs_bandwidth___tt, period_timer);
+	struct cfs_bandwidth___tt *pool =
+		OUTER(untyped(timer), struct cfs_bandwidth___tt, period_timer);
 	u64 id = id_of(pool), used;
 	struct tt_member *m = member_of(id);
 	struct list_head *first;
@@ -112,7 +115,8 @@ int BPF_PROG(trimtab_refill, void *argument)
 	gift = drawn(pool);
 	m->carried_ns += gift;
 	if (before && quota > before)
-		gift += (quota - before) / 1024 * (elapsed(pool) * 1024 / BPF_CORE_READ(pool, period));
+		gift += (quota - before) / 1024 *
+			(elapsed(pool) * 1024 / BPF_CORE_READ(pool, period));
 	if (gift)
 		report(&limits_reports, TT_REPORT_REFILL, id, gift, 0, false);
 	return 0;
@@ -147,7 +151,8 @@ __noinline int watch_charge(u64 address, u64 high, u64 amount)
 	}
 	m->charged_bytes = 0;
 	m->reported_bytes = usage;
-	report(&limits_reports, usage > high ? TT_REPORT_BREACH : TT_REPORT_GROWTH, id, usage, 0, true);
+	report(&limits_reports, usage > high ? TT_REPORT_BREACH : TT_REPORT_GROWTH, id, usage, 0,
+	       true);
 	return 0;
 }
 
@@ -196,7 +201,8 @@ int BPF_PROG(trimtab_made, struct cgroup *cgroup, const char *path)
 		__sync_fetch_and_add(&reports_dropped, 1);
 		return 0;
 	}
-	made->report = (struct tt_report){.kind = TT_REPORT_MADE, .id = BPF_CORE_READ(cgroup, kn, id)};
+	made->report =
+		(struct tt_report){.kind = TT_REPORT_MADE, .id = BPF_CORE_READ(cgroup, kn, id)};
 	bpf_probe_read_kernel_str(made->path, sizeof(made->path), path);
 	bpf_ringbuf_submit(made, BPF_RB_FORCE_WAKEUP);
 	return 0;

@@ -102,8 +102,8 @@ static __always_inline void read_cgroup_files(struct tt_group *g)
 		return;
 
 	/*
-	 * A new limit starts with a full period. A changed one refills nothing: this period gains only
-	 * the rise, and debt beyond one quota is forgiven.
+	 * A new limit starts with a full period. A changed one refills nothing: this period gains
+	 * only the rise, and debt beyond one quota is forgiven.
 	 */
 	if (!g->quota_ns) {
 		g->budget_ns = quota;

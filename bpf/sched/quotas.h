@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * The kernel's period timers stop under sched_ext, so this program reports members' periods in their
- * place. While the limits subsystem is on, the host puts that program's maps in these two.
+ * The kernel's period timers stop under sched_ext, so this program reports members' periods in
+ * their place. While the limits subsystem is on, the host puts that program's maps in these two.
  */
 #pragma once
 

@@ -47,3 +47,16 @@ groups:
         annotations:
           summary: "A member on {{ $labels.instance }} was killed for want of memory"
           description: "`trimtab status` shows which, and `trimtab why` the bound that it met."
+      - alert: TrimtabMemtierHalted
+        expr: trimtab_memtier_halted == 1 or trimtab_memtier_fallback_active == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "No memory is being tiered on {{ $labels.instance }}"
+          description: "`trimtab status` gives the cause."
+      - alert: TrimtabMemtierGuardRepeats
+        expr: increase(trimtab_memtier_guard_trips_total[1h]) > 3
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.target }} on {{ $labels.instance }} keeps needing its demoted pages back"
+          description: "A longer epoch demotes less."

@@ -7,5 +7,6 @@ pub mod daemon;
 pub mod guest;
 pub mod limits;
 pub mod load;
+pub mod memtier;
 pub mod puppets;
 pub mod trace;

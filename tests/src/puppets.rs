@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use trimtab_policy::limits::{self, MemberId, Reason};
+use trimtab_policy::memtier::{self, Batches};
 use trimtab_policy::{Bytes, Cpus, Decisions, Policy, Span, Time, params};
 
 params! {
@@ -57,5 +58,43 @@ impl Policy for Limits {
             }
         }
         out.wake_at(self.next_round);
+    }
+}
+
+pub struct Memtier {
+    act: String,
+    segments: BTreeSet<memtier::SegmentId>,
+    next_round: Time,
+}
+
+impl Policy for Memtier {
+    type Subsystem = memtier::Memtier;
+    type Params = Params;
+    const NAME: &str = "puppet";
+    const PURPOSE: &str = "Misbehaves, for tests.";
+
+    fn new(params: Params, _seed: u64) -> Self {
+        Self { act: params.act, segments: BTreeSet::new(), next_round: Time(0) }
+    }
+
+    fn event(
+        &mut self,
+        _now: Time,
+        event: &memtier::Event,
+        _out: &mut Decisions<memtier::Memtier>,
+    ) {
+        match event {
+            memtier::Event::Segment(segment) => _ = self.segments.insert(segment.id),
+            memtier::Event::Scanned { .. } => assert!(self.act != "panic", "on request"),
+            _ => {}
+        }
+    }
+
+    fn decide(&mut self, now: Time, out: &mut Decisions<memtier::Memtier>) {
+        if self.next_round <= now && self.act == "demote" {
+            self.segments.iter().for_each(|id| out.place(*id, Batches(u64::MAX), Batches(0)));
+            self.next_round = now + Span::millis(300);
+        }
+        out.wake_at(self.next_round.max(now + Span::millis(10)));
     }
 }

@@ -130,7 +130,10 @@ impl Pool {
                 self.stale = true;
             }
             if trimming && !holder.is_protected(now, params) && (self.cramped || dormant(*id)) {
-                let cut = (holder.allowed * TRIM_SHARE).max(BREATHING_ROOM).min(holder.allowed);
+                // Refaults may be a backup's second pass, which must not cost anyone warm cache.
+                let kept = if self.cramped { Bytes(0) } else { holder.usage.warm };
+                let cut =
+                    (holder.allowed * TRIM_SHARE).max(BREATHING_ROOM).min(holder.allowed - kept);
                 (holder.allowed, holder.trimmed) = (holder.allowed - cut, holder.trimmed + cut);
                 self.stale |= cut > Bytes(0);
             }

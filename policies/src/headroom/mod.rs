@@ -5,16 +5,16 @@ mod memory;
 
 use std::collections::BTreeMap;
 
-use trimtab_policy::limits::{AppId, Event, Limits, MemberId};
+use trimtab_policy::limits::{AppId, Event, Limits, MemberId, Reason};
 use trimtab_policy::{Bytes, Cpus, Decisions, Policy, Span, Time, params};
 
 params! {
     /// Settings of [`Headroom`].
     pub struct Params {
         /// The CPU that a member has above its recent peak, as a share of that peak.
-        cpu_margin: f64 = 0.05 => 0.0..=10.0,
+        cpu_margin: f64 = 0.03 => 0.0..=10.0,
         /// The CPU that an idle member keeps.
-        idle_cpu: Cpus = Cpus::millis(20),
+        idle_cpu: Cpus = Cpus::millis(15),
         /// The memory that a member has above its use. One that is growing gets more.
         memory_margin: Bytes = Bytes::mib(64) => Bytes::mib(16)..=Bytes::mib(1 << 20),
         /// How long refaults protect a member's page cache, and how long idleness takes to expose it.
@@ -39,7 +39,18 @@ impl Headroom {
         match *event {
             Event::Budget(app, _, memory) => pools.entry(app).or_default().set_budget(memory),
             Event::Member(member) => {
-                members.insert(member.id, (member.app, cpu::Quota::new(&member, now)));
+                if members.insert(member.id, (member.app, cpu::Quota::new(&member, now))).is_some()
+                {
+                    // A wish of ours may have crossed this on its way, and would stand in its place.
+                    member
+                        .cpu
+                        .iter()
+                        .for_each(|share| out.cpu(member.id, share.limit, Reason::Slack));
+                    member
+                        .memory
+                        .iter()
+                        .for_each(|share| out.memory(member.id, share.limit, Reason::Slack));
+                }
                 pools.entry(member.app).or_default().admit(member.id, member.memory);
             }
             Event::Left(id) => pools.get_mut(&members.remove(&id)?.0)?.admit(id, None),

@@ -109,7 +109,8 @@ fn generate(rates: &[f64; SECONDS], start: u64) {
     }
 }
 
-fn measure(app: &App<3>, api: &mut Process, rates: &[f64; SECONDS], recommending: bool) -> Run {
+/// With a `history` of the same load to begin from, the recommender sets the limits.
+fn measure(app: &App<3>, api: &mut Process, rates: &[f64; SECONDS], history: Option<&Run>) -> Run {
     let members = &app.members;
     let throttled = || {
         members.iter().map(|member| member.number("cpu.stat", "throttled_usec")).sum::<f64>() / 1e3
@@ -131,8 +132,8 @@ fn measure(app: &App<3>, api: &mut Process, rates: &[f64; SECONDS], recommending
                     memory_limit: member.mib("memory.high").min(member.mib("memory.max")),
                 }
             }));
-            if recommending && tick % READINGS_A_SECOND == 0 {
-                recommend(members, &readings);
+            if let Some(history) = history.filter(|_| tick % READINGS_A_SECOND == 0) {
+                recommend(members, &[&history.readings[..], &readings].concat());
             }
             if tick == WARM_UP * READINGS_A_SECOND {
                 throttled_before = throttled();
@@ -208,7 +209,9 @@ pub fn run() {
             let daemon = (index > 2).then(|| {
                 Daemon::with_config(&config(1.0, 2048, &format!("[limits]\npolicy = '{limiter}'")))
             });
-            runs.push(measure(&app, &mut api, rates, limiter == "percentile"));
+            let run =
+                measure(&app, &mut api, rates, runs.first().filter(|_| limiter == "percentile"));
+            runs.push(run);
             daemon.into_iter().for_each(Daemon::stop);
 
             let (run, [cpu, memory]) = (&runs[index], runs[index].slack());

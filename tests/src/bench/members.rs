@@ -14,7 +14,7 @@ fn answers() {
         "Policy",
         "Idle CPU",
         "Idle slack, MiB",
-        "Longest throttling, ms",
+        "Lost in 300 ms of work, ms",
         "Longest stall in 400 MiB, ms",
         "With small pages",
     ];
@@ -28,16 +28,13 @@ fn answers() {
         ("headroom, fair", sched("fair", "")),
     ] {
         let app = App::new(["a"]);
-        let (member, daemon) = (&app.members[0], Daemon::with_config(&config(1.0, 1024, &rest)));
+        let (member, daemon) = (&app.members[0], Daemon::with_config(&config(2.0, 1024, &rest)));
         app.await_shrunk();
-        let idle = [format!("{:.2}", member.cpu_limit()), format!("{:.0}", member.slack_mib())];
-        let throttling = (0..5).map(|_| {
-            app.await_shrunk();
-            let spinner = member.spin("");
-            spinner.await_cpu_time(0.4);
-            spinner.finish::<spin::Report>().longest_gap_ms
-        });
-        let throttling = format!("{:.1}", throttling.fold(0.0, f64::max));
+        let idle = [format!("{:.3}", member.cpu_limit()), format!("{:.0}", member.slack_mib())];
+        // Each nap is long enough for either policy to take the quota back.
+        let worker = member.spin("--nap-us 2030000 --burst-us 300000");
+        worker.await_cpu_time(1.5);
+        let throttling = format!("{:.1}", worker.finish::<spin::Report>().longest_gap_ms - 300.0);
         let stalls = ["400", "400 --small"].map(|args| {
             let mut allocator = member.allocator(args);
             app.await_shrunk();
@@ -50,10 +47,16 @@ fn answers() {
     }
 }
 
-/// The seconds that all BPF programs have run, while `bpf_stats_enabled` is on.
-pub fn bpf_time() -> f64 {
+/// The seconds that BPF has run in its hooks, while `bpf_stats_enabled` is on. What the daemon calls
+/// is in the daemon's own time.
+fn bpf_time() -> f64 {
     let programs: Vec<Value> = sh("bpftool -j prog").json();
-    programs.iter().filter_map(|program| program["run_time_ns"].as_f64()).sum::<f64>() / 1e9
+    programs
+        .iter()
+        .filter(|program| program["type"] != "syscall")
+        .filter_map(|program| program["run_time_ns"].as_f64())
+        .sum::<f64>()
+        / 1e9
 }
 
 fn cost() {

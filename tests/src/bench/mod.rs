@@ -6,6 +6,7 @@ mod latency;
 mod limits;
 mod members;
 mod switching;
+mod tiering;
 
 use rustix::process::Signal;
 use serde::de::DeserializeOwned;
@@ -34,6 +35,12 @@ enum Suite {
     Limits,
     /// How fast limits are raised, and the cost of many members.
     Members,
+    /// Tiering a hot set that is scattered in batches, and that moves.
+    Batches,
+    /// Tiering one that is scattered page by page.
+    Pages,
+    /// Tiering memcached under skewed reads.
+    Store,
     /// A short tour.
     Demo,
 }
@@ -55,6 +62,9 @@ pub fn run(args: &Args) {
             Suite::Cores => cores::run(),
             Suite::Limits => limits::run(),
             Suite::Members => members::run(),
+            Suite::Batches => tiering::batches(),
+            Suite::Pages => tiering::pages(),
+            Suite::Store => tiering::store(),
             Suite::Demo => latency::demo(),
         }
     }

@@ -14,6 +14,7 @@ enum Command {
     Reread { path: String },
     Api { cached_mib: usize },
     Crowd { members: u64 },
+    Hotset(load::hotset::Args),
     Bench(bench::Args),
 }
 
@@ -29,6 +30,7 @@ fn main() {
         Command::Reread { path } => load::memory::reread(&path),
         Command::Api { cached_mib } => load::shop::api(cached_mib),
         Command::Crowd { members } => load::shop::crowd(members),
+        Command::Hotset(args) => json!(load::hotset::run(&args)),
         Command::Bench(args) => return bench::run(&args),
     };
     println!("{report}");

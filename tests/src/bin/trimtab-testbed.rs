@@ -115,5 +115,6 @@ fn main() -> std::process::ExitCode {
     let mut catalogue = trimtab::Catalogue::BUILT_IN;
     catalogue.sched = [catalogue.sched, &[Entry::of::<Puppet>()]].concat().leak();
     catalogue.limits = [catalogue.limits, &[Entry::of::<puppets::Limits>()]].concat().leak();
+    catalogue.memtier = [catalogue.memtier, &[Entry::of::<puppets::Memtier>()]].concat().leak();
     trimtab::main(catalogue)
 }

@@ -4,7 +4,9 @@ use std::fs::File;
 use std::hint::black_box;
 use std::io::Write;
 
-use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous};
+use rustix::mm::{
+    Advice, MapFlags, MprotectFlags, ProtFlags, madvise, mmap, mmap_anonymous, mprotect,
+};
 use serde::{Deserialize, Serialize};
 
 use super::{now, sleep_until};
@@ -94,5 +96,25 @@ pub fn reread(path: &str) -> ! {
             println!("ready");
         }
         sleep_until(now() + 200_000_000);
+    }
+}
+
+/// An emulated TLB is large, and hides accesses from the page tables until it is flushed.
+pub struct Flusher(&'static mut [u8]);
+
+impl Default for Flusher {
+    fn default() -> Self {
+        Self(anonymous(64 * PAGE, false))
+    }
+}
+
+impl Flusher {
+    pub fn flush(&mut self) {
+        self.0.iter_mut().step_by(PAGE).for_each(|byte| *byte = 1);
+        for access in [MprotectFlags::READ, MprotectFlags::READ | MprotectFlags::WRITE] {
+            // SAFETY: the pages are ours, and are writable again before they are next written.
+            unsafe { mprotect(self.0.as_mut_ptr().cast(), self.0.len(), access) }
+                .expect("our pages");
+        }
     }
 }

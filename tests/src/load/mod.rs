@@ -2,9 +2,11 @@
 
 pub mod cache;
 pub mod handoff;
+pub mod hotset;
 pub mod memory;
 pub mod mix;
 pub mod shop;
+pub mod skewed;
 pub mod spin;
 
 use std::hint::black_box;

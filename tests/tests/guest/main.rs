@@ -8,6 +8,7 @@ mod engine;
 mod faults;
 mod large;
 mod limits;
+mod memtier;
 mod old_kernel;
 mod outside;
 mod policies;

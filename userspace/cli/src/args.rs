@@ -9,7 +9,7 @@ use trimtab_policy::Span;
 
 use crate::choice::Setting;
 
-/// Change how a stock Linux kernel schedules tasks and sizes containers, live, with policies written in Rust
+/// Change how a stock Linux kernel schedules tasks, sizes containers and tiers memory, live, with policies written in Rust
 #[derive(Parser)]
 #[command(name = "trimtab", version)]
 pub struct Cli {
@@ -28,6 +28,8 @@ pub enum Subsystem {
     Sched,
     /// CPU quotas and memory limits
     Limits,
+    /// Memory tiering
+    Memtier,
 }
 
 #[derive(Subcommand)]
@@ -75,6 +77,14 @@ pub enum Command {
         /// Its path from the cgroup root
         cgroup: String,
     },
+    /// Draw which of a tiered process's addresses were in use when, and in which tier
+    Heatmap {
+        /// A target's cgroup, or one below it
+        cgroup: String,
+        /// The process [default: the cgroup's largest]
+        #[arg(long)]
+        pid: Option<u32>,
+    },
     /// Capture a policy's events and decisions to a file, until interrupted
     Record(Record),
     /// Run a policy over a recording; needs no root
@@ -105,7 +115,7 @@ pub struct Run {
     /// A parameter of the top-level scheduling policy; repeatable
     #[arg(long, value_name = "KEY=VALUE")]
     pub set: Vec<Setting>,
-    /// Start the policies and report what they would do, but change nothing
+    /// Start the policies and report what they would do, but change no schedule, limit or page
     #[arg(long)]
     pub observe: bool,
     /// Log more

@@ -1,6 +1,6 @@
 //! The policies that a program is built with.
 
-use trimtab_policy::{Entry, limits::Limits, sched::Sched};
+use trimtab_policy::{Entry, limits::Limits, memtier::Memtier, sched::Sched};
 
 /// A list for each subsystem, whose first is its default.
 #[derive(Clone, Copy)]
@@ -9,10 +9,14 @@ use trimtab_policy::{Entry, limits::Limits, sched::Sched};
 pub struct Catalogue {
     pub sched: &'static [Entry<Sched>],
     pub limits: &'static [Entry<Limits>],
+    pub memtier: &'static [Entry<Memtier>],
 }
 
 impl Catalogue {
     /// Trimtab's own.
-    pub const BUILT_IN: Self =
-        Self { sched: trimtab_schedulers::CATALOGUE, limits: trimtab_policies::LIMITS };
+    pub const BUILT_IN: Self = Self {
+        sched: trimtab_schedulers::CATALOGUE,
+        limits: trimtab_policies::LIMITS,
+        memtier: trimtab_tiering::CATALOGUE,
+    };
 }

@@ -11,7 +11,7 @@ use toml::Spanned;
 use trimtab_policy::{Pattern, did_you_mean};
 
 use crate::args::Run;
-use crate::{Catalogue, limits, sched};
+use crate::{Catalogue, limits, memtier, sched};
 
 pub const DEFAULT_PATH: &str = "/etc/trimtab/trimtab.toml";
 const VERSION: u32 = 1;
@@ -25,6 +25,8 @@ pub struct Config {
     pub sched: Option<sched::Config>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limits: Option<limits::Config>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memtier: Option<memtier::Config>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub metrics: Option<Metrics>,
 }
@@ -48,6 +50,7 @@ struct Written {
     _version: Option<u32>,
     sched: Option<sched::Written>,
     limits: Option<limits::Written>,
+    memtier: Option<memtier::Written>,
     metrics: Option<Metrics>,
 }
 
@@ -133,12 +136,14 @@ impl Config {
         let sched = written.sched.map(|sched| sched.check(folder, catalogue)).transpose()?;
         let limits =
             written.limits.map(|limits| limits.check(folder, catalogue.limits)).transpose()?;
-        Ok(Self { version: VERSION, sched, limits, metrics: written.metrics })
+        let memtier =
+            written.memtier.map(|memtier| memtier.check(folder, catalogue.memtier)).transpose()?;
+        Ok(Self { version: VERSION, sched, limits, memtier, metrics: written.metrics })
     }
 
     /// Whether it names no subsystem.
     pub fn is_empty(&self) -> bool {
-        self.sched.is_none() && self.limits.is_none()
+        self.sched.is_none() && self.limits.is_none() && self.memtier.is_none()
     }
 
     /// Every cgroup pattern that can be known, with where it is used.
@@ -146,6 +151,8 @@ impl Config {
         let mut found =
             self.sched.as_ref().map_or(Ok(Vec::new()), |sched| sched.patterns(catalogue))?;
         found.extend(self.limits.iter().flat_map(limits::Config::patterns));
+        let targets = self.memtier.iter().flat_map(|memtier| &memtier.targets);
+        found.extend(targets.map(|target| ("memtier target".to_owned(), target.cgroup.clone())));
         Ok(found)
     }
 

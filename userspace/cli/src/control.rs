@@ -31,6 +31,11 @@ pub enum Request {
     Why {
         cgroup: String,
     },
+    Heat {
+        cgroup: String,
+        pid: Option<u32>,
+        width: usize,
+    },
     /// The recording follows the reply, until the client shuts down its side.
     Record {
         subsystem: Subsystem,

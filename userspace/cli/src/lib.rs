@@ -12,6 +12,7 @@ mod config;
 mod control;
 mod daemon;
 mod limits;
+mod memtier;
 mod metrics;
 mod sched;
 mod scx;

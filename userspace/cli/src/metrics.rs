@@ -69,6 +69,18 @@ impl Samples {
         self.add(name, help, Kind::Counter, labels, value);
     }
 
+    pub fn refusals(&mut self, help: &'static str, refused: &BTreeMap<impl serde::Serialize, u64>) {
+        for (refusal, count) in refused {
+            let reason = serde_json::to_value(refusal).unwrap_or_default();
+            self.counter(
+                "refused",
+                help,
+                &[("reason", reason.as_str().unwrap_or_default())],
+                *count as f64,
+            );
+        }
+    }
+
     pub fn counters(&mut self, each: impl IntoIterator<Item = Counter>) {
         each.into_iter()
             .for_each(|(name, help, value)| self.counter(name, help, &[], value as f64));
@@ -205,11 +217,14 @@ mod tests {
 
     #[test]
     fn labels_stay_text_and_every_alert_has_its_metric() {
+        let mut memtier = crate::memtier::MemtierStatus::default();
+        memtier.stats.targets.push(Default::default());
         let mut sched = SchedStatus::default();
         sched.top.policy = "a\"b\n".into();
         let text = render(&Status {
             sched: Some(sched),
             limits: Some(Default::default()),
+            memtier: Some(memtier),
             ..Status::default()
         })
         .unwrap();

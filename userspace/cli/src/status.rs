@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use trimtab_policy::Span;
 
 use crate::limits::LimitsStatus;
+use crate::memtier::MemtierStatus;
 use crate::metrics::{Sample, Samples};
 use crate::sched::SchedStatus;
 use crate::text::Table;
@@ -19,6 +20,8 @@ pub struct Status {
     pub sched: Option<SchedStatus>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limits: Option<LimitsStatus>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memtier: Option<MemtierStatus>,
 }
 
 impl Status {
@@ -26,7 +29,8 @@ impl Status {
     pub fn reports(&self) -> Vec<&dyn Report> {
         let sched = self.sched.as_ref().map(|status| status as &dyn Report);
         let limits = self.limits.as_ref().map(|status| status as &dyn Report);
-        [sched, limits].into_iter().flatten().collect()
+        let memtier = self.memtier.as_ref().map(|status| status as &dyn Report);
+        [sched, limits, memtier].into_iter().flatten().collect()
     }
 }
 

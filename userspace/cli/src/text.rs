@@ -52,6 +52,11 @@ pub fn rough(span: Span) -> String {
     Span(span.0.saturating_add(unit / 2) / unit * unit).to_string()
 }
 
+/// An amount of memory, rounded.
+pub fn size(bytes: u64) -> String {
+    format!("{:.1}", trimtab_policy::Bytes(bytes))
+}
+
 /// Rows under a heading.
 #[derive(Debug, Default, Serialize)]
 pub struct Table {

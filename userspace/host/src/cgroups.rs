@@ -41,11 +41,13 @@ impl Cgroup {
         self.path.is_empty() || rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
     }
 
-    /// The path of this process's cgroup.
-    pub(crate) fn own_path() -> String {
-        let lines = String::from_utf8_lossy(&fs::read("/proc/self/cgroup").unwrap_or_default())
-            .into_owned();
-        lines.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default().to_owned()
+    /// The path of a process's cgroup. `process` is its id, or `self`.
+    pub(crate) fn path_of(process: &str) -> Option<String> {
+        let lines = fs::read(format!("/proc/{process}/cgroup")).ok()?;
+        String::from_utf8_lossy(&lines)
+            .lines()
+            .find_map(|line| line.strip_prefix("0::/"))
+            .map(str::to_owned)
     }
 
     /// The CPU time that it and its descendants have had, in microseconds.
@@ -68,7 +70,7 @@ impl Cgroup {
         )
     }
 
-    fn child(&self, name: &str) -> Option<Self> {
+    pub(crate) fn child(&self, name: &str) -> Option<Self> {
         let folder = self.folder.join(name);
         let id = fs::metadata(&folder).ok().filter(fs::Metadata::is_dir)?.ino();
         Some(Self {

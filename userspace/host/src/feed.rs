@@ -18,6 +18,10 @@ pub enum Side {
 /// Each side's maps: for the members, and for the reports. BPF's own state is per process too.
 static SIDES: Mutex<[Option<[MapHandle; 2]>; 2]> = Mutex::new([None, None]);
 
+pub fn is_joined() -> bool {
+    lock(&SIDES).iter().all(Option::is_some)
+}
+
 /// Parts the two when dropped.
 pub struct Feed(Side);
 

@@ -27,6 +27,7 @@ mod feed;
 pub mod journal;
 pub mod limits;
 mod mapped;
+pub mod memtier;
 pub mod probe;
 pub mod sched;
 pub mod station;
@@ -93,4 +94,15 @@ pub fn now() -> Time {
 /// No policy code runs under our locks, so a poisoned one still guards whole data.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The usual soft limit of 1,024 is only there for programs that use select(2).
+fn raise_descriptor_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+    let most = getrlimit(Resource::Nofile).maximum;
+    // Root may raise the hard limit too, which some hosts have as low as 4,096.
+    let _ = [most.map(|most| most.max(16384)), most].into_iter().find(|limit| {
+        setrlimit(Resource::Nofile, Rlimit { current: *limit, maximum: *limit }).is_ok()
+    });
 }

@@ -12,6 +12,7 @@ use crate::{Error, Result};
 
 const SCHED_EXT: &str = "/sys/kernel/sched_ext";
 const OLDEST_KERNEL: (u32, u32) = (6, 16);
+const OLDEST_FOR_MEMTIER: (u32, u32) = (6, 12);
 const NEW_KERNEL: &str = "boot Linux 6.16 or newer with CONFIG_SCHED_CLASS_EXT=y; on Debian 13: apt install -t trixie-backports linux-image-amd64";
 const BPF_MAGIC: u64 = 0xcafe_4a11;
 /// The kernel gives its first pid namespace this inode number.
@@ -142,6 +143,13 @@ pub fn examine() -> Vec<Finding> {
             ),
         ),
         (
+            "damon",
+            match Path::new(trimtab_memtier::damon::KDAMONDS).ancestors().nth(2).is_some_and(Path::exists) {
+                true if kernel_series(&release).is_none_or(|series| series >= OLDEST_FOR_MEMTIER) => Ok("present".to_owned()),
+                _ => Err("memtier needs Linux 6.12 or newer with CONFIG_DAMON_SYSFS=y and CONFIG_DAMON_VADDR=y, as Debian 13's is".to_owned()),
+            },
+        ),
+        (
             "bpffs",
             verdict(
                 rustix::fs::statfs("/sys/fs/bpf")
@@ -153,9 +161,11 @@ pub fn examine() -> Vec<Finding> {
     ];
     let finding = |(name, result): (&'static str, std::result::Result<String, String>)| {
         let needed_by: &[&str] = match name {
-            "root" | "btf" => &["sched", "limits"],
-            "sched_ext" | "scheduler" | "cpus" | "pids" => &["sched"],
-            "cgroups" => &["limits"],
+            "root" | "btf" => &["sched", "limits", "memtier"],
+            "sched_ext" | "scheduler" | "cpus" => &["sched"],
+            "pids" => &["sched", "memtier"],
+            "damon" => &["memtier"],
+            "cgroups" => &["limits", "memtier"],
             _ => &[],
         };
         let (ok, required) = (result.is_ok(), needed_by.contains(&"sched"));

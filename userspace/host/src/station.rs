@@ -135,7 +135,7 @@ impl<M: Mechanism> State<M> {
     fn take_reply(&mut self, now: Time) {
         let Some(engine) = &mut self.engine else { return };
         let Some(reply) = engine.reply.take() else {
-            if engine.resting.is_none() && engine.owed.is_some_and(|at| now - at > M::DEADLINE) {
+            if !self.standing.hung && engine.owed.is_some_and(|at| now - at > M::DEADLINE) {
                 engine.thread.into_iter().for_each(demote);
                 self.standing.hung = true;
                 self.lose_policy(format!("the policy owed a decision for {}", M::DEADLINE), now);
@@ -172,8 +172,8 @@ impl<M: Mechanism> State<M> {
             self.events.clear();
         }
         let briefing = match (engine.owed, engine.resting) {
-            (Some(_), Some(_)) => return due,
-            (Some(since), None) => return due.min(since + M::DEADLINE + LEAST_PAUSE),
+            (Some(_), _) if self.standing.hung => return due,
+            (Some(since), _) => return due.min(since + M::DEADLINE + LEAST_PAUSE),
             (None, Some(until)) if now < until => return due.min(until),
             (None, Some(_)) => {
                 self.mechanism.brief(now, &mut self.events);
@@ -257,11 +257,18 @@ impl<M: Mechanism> Station<M> {
         self.enter(|state| look(&state.mechanism, &state.standing))
     }
 
-    /// Changes the mechanism between two of its turns. The policy is then briefed afresh.
-    pub fn change<T>(&self, change: impl FnOnce(&mut M) -> T) -> T {
+    /// Changes the mechanism between two of its turns. Unless `change` says that it has changed
+    /// nothing, the policy is then briefed afresh.
+    pub fn change<E>(
+        &self,
+        change: impl FnOnce(&mut M) -> std::result::Result<bool, E>,
+    ) -> std::result::Result<(), E> {
         let result = self.enter(|state| {
-            state.engine.iter_mut().for_each(|engine| engine.resting = Some(Time(0)));
-            change(&mut state.mechanism)
+            let changed = change(&mut state.mechanism);
+            if !matches!(changed, Ok(false)) {
+                state.engine.iter_mut().for_each(|engine| engine.resting = Some(Time(0)));
+            }
+            changed.map(drop)
         });
         self.shared.ring();
         result

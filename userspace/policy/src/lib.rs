@@ -22,6 +22,7 @@ mod amounts;
 mod catalogue;
 mod cpus;
 pub mod limits;
+pub mod memtier;
 mod params;
 mod pattern;
 pub mod sched;

@@ -81,3 +81,14 @@ fn a_runtime_that_starts_in_a_shrunk_member_sees_its_declared_allowance() {
     assert!(app.members[0].allocator("320").allocate().is_none(), "it is a ceiling");
     daemon.stop();
 }
+
+#[test]
+fn cache_that_the_kernel_protects_is_granted_and_does_not_make_a_member_crawl() {
+    let app = App::new(["a", "b", "c"]);
+    let inner = trimtab_tests::cgroup::Cgroup::new("shop/a/inner").with("memory.min", "max");
+    let daemon = Daemon::with_config(&memory_only(300, ""));
+    let mut reader =
+        Process::spawn(&inner.enter(&format!("cat {} >/dev/null", blank_file("archive", 220))));
+    assert!(reader.wait().success() && app.parent.oom_kills() == 0.0);
+    daemon.stop();
+}

@@ -13,6 +13,8 @@ use crate::assert_near;
 fn an_operators_limit_is_theirs_and_counts_against_the_budget() {
     let app = App::new(["a", "b"]);
     let [a, b] = &app.members;
+    // The operator's quota will rule this burst out, which must not keep the rest from being restored.
+    a.set("cpu.max.burst", "90000");
     let daemon = Daemon::with_config(&config(0.4, 512, ""));
     app.await_shrunk();
     a.set("cpu.max", "25000");

@@ -52,6 +52,7 @@ pub fn run(Cli { command, json }: Cli, catalogue: Catalogue) -> Result<()> {
         Command::Policies => policies(json, catalogue),
         Command::Top { interval, once } => top::run(interval, once, json),
         Command::Why { cgroup } => why(cgroup, json),
+        Command::Heatmap { cgroup, pid } => crate::memtier::heatmap::run(cgroup, pid, json),
         Command::Record(args) => record::record(&args, json),
         Command::Replay(args) => record::replay(&args, json, catalogue),
         Command::Compare(args) => compare::run(&args, json, catalogue),
@@ -115,7 +116,7 @@ fn doctor(json: bool) -> Result<()> {
         findings.iter().all(|finding| finding.ok || !finding.needed_by.contains(name))
     };
     let (ready, able): (_, Vec<&str>) =
-        (can_run(&"sched"), ["sched", "limits"].into_iter().filter(can_run).collect());
+        (can_run(&"sched"), ["sched", "limits", "memtier"].into_iter().filter(can_run).collect());
     report(json, &json!({ "ready": ready, "subsystems": able, "findings": findings }), || {
         let mut table = Table::default();
         for finding in &findings {
@@ -164,7 +165,7 @@ fn listings(catalogue: Catalogue) -> Result<Vec<Listing>> {
             })
         })
     }
-    list(catalogue.sched).chain(list(catalogue.limits)).collect()
+    list(catalogue.sched).chain(list(catalogue.limits)).chain(list(catalogue.memtier)).collect()
 }
 
 fn policies(json: bool, catalogue: Catalogue) -> Result<()> {

@@ -11,6 +11,7 @@ use serde_json::json;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use trimtab_engine::recording::{self, Header};
 use trimtab_policy::limits::Limits;
+use trimtab_policy::memtier::Memtier;
 use trimtab_policy::sched::Sched;
 use trimtab_policy::{Entry, Span, Subsystem};
 
@@ -68,6 +69,7 @@ pub fn replay(args: &Replay, json: bool, catalogue: Catalogue) -> Result<()> {
     match header.subsystem.as_str() {
         Sched::NAME => replay_as(catalogue.sched, &header, &mut reader, args, json),
         Limits::NAME => replay_as(catalogue.limits, &header, &mut reader, args, json),
+        Memtier::NAME => replay_as(catalogue.memtier, &header, &mut reader, args, json),
         other => bail!("{}: this Trimtab has no subsystem `{other}`", cannot()),
     }
 }

@@ -20,8 +20,7 @@ use trimtab_policy::{Pattern, Time};
 pub use desk::Desk;
 use desk::Job;
 pub use sockets::{Sockets, remove_leftovers};
-pub use stationed::Section;
-use stationed::Stationed;
+pub use stationed::{Section, Stationed};
 
 use crate::Catalogue;
 use crate::args::{Run, Subsystem};
@@ -89,9 +88,36 @@ pub trait Service {
     fn explain(&self, cgroup: &Cgroup) -> Vec<Note>;
 }
 
-pub struct Daemon {
+/// In this order they stop, too: limits are lifted before the scheduler goes.
+struct Services {
+    limits: Stationed<crate::limits::Config>,
+    memtier: Stationed<crate::memtier::Config>,
+    sched: SchedService,
+}
+
+impl Services {
     /// In the order of [`Subsystem`].
-    services: Vec<Box<dyn Service>>,
+    fn iter(&self) -> impl Iterator<Item = &dyn Service> {
+        [&self.sched as &dyn Service, &self.limits, &self.memtier].into_iter()
+    }
+
+    fn iter_mut(&mut self) -> impl Iterator<Item = &mut dyn Service> {
+        [&mut self.sched as &mut dyn Service, &mut self.limits, &mut self.memtier].into_iter()
+    }
+}
+
+/// The one cgroup that an operator's path names.
+fn find(path: &str) -> Result<Cgroup> {
+    let pattern: Pattern = path.parse()?;
+    let mut found = Cgroup::root()?.matching(&pattern);
+    anyhow::ensure!(found.len() <= 1, "{pattern} matches {} cgroups; name one", found.len());
+    found.pop().with_context(|| {
+        format!("there is no cgroup {pattern}; give its path from the cgroup root")
+    })
+}
+
+pub struct Daemon {
+    services: Services,
     /// For each, why the host cannot run it although the config names it.
     lacks: Vec<Option<String>>,
     run: Run,
@@ -126,7 +152,7 @@ impl Daemon {
         if sockets.is_some() {
             trimtab_host::remove_pins("");
         }
-        if mode == Mode::Enforce
+        if mode != Mode::Scx
             && let restored @ 1.. = trimtab_host::journal::restore()?
         {
             info!("restored {restored} settings that an earlier daemon had left");
@@ -141,10 +167,11 @@ impl Daemon {
                 });
             }
         })?;
-        let services: Vec<Box<dyn Service>> = vec![
-            Box::new(SchedService::new(catalogue, mode, hints)),
-            Box::new(Stationed::<crate::limits::Config>::new(catalogue.limits, mode)),
-        ];
+        let services = Services {
+            limits: Stationed::new(catalogue.limits, mode),
+            memtier: Stationed::new(catalogue.memtier, mode),
+            sched: SchedService::new(catalogue, mode, hints),
+        };
         let mut daemon = Self {
             services,
             lacks: Vec::new(),
@@ -171,7 +198,7 @@ impl Daemon {
     pub fn serve(mut self) -> Result<()> {
         loop {
             let mut due = None::<Time>;
-            for service in &mut self.services {
+            for service in self.services.iter_mut() {
                 due = due.into_iter().chain(service.tend()?).min();
             }
             if let Ok(job) = self.jobs.try_recv() {
@@ -231,7 +258,8 @@ impl Daemon {
         let (config, desk) = (&config, self.desk());
         let wanted = config.metrics.map(|metrics| metrics.listen);
         let moved = wanted != self.metrics.as_ref().map(|endpoint| endpoint.address);
-        let endpoint = (self.services.iter_mut().try_for_each(|service| service.prepare(config)))
+        let prepared = self.services.iter_mut().try_for_each(|service| service.prepare(config));
+        let endpoint = prepared
             .and_then(|()| {
                 wanted.filter(|_| moved).map(|address| Endpoint::open(address, desk)).transpose()
             })
@@ -271,7 +299,7 @@ impl Daemon {
     }
 
     fn service(&mut self, subsystem: Subsystem) -> &mut dyn Service {
-        &mut *self.services[subsystem as usize]
+        self.services.iter_mut().nth(subsystem as usize).expect("each subsystem has a service")
     }
 
     fn status(&self) -> Status {
@@ -313,12 +341,7 @@ impl Daemon {
     }
 
     fn explain(&self, path: &str) -> Result<Vec<Note>> {
-        let pattern: Pattern = path.parse()?;
-        let mut found = Cgroup::root()?.matching(&pattern);
-        anyhow::ensure!(found.len() <= 1, "{pattern} matches {} cgroups; name one", found.len());
-        let cgroup = found.pop().with_context(|| {
-            format!("there is no cgroup {pattern}; give its path from the cgroup root")
-        })?;
+        let cgroup = find(path)?;
         Ok(self.services.iter().flat_map(|service| service.explain(&cgroup)).collect())
     }
 }

@@ -118,6 +118,12 @@ fn serve(mut client: UnixStream, desk: &Desk) -> Result<()> {
         Ok(Request::Why { cgroup }) => {
             reply(&client, &desk.call(move |daemon| daemon.explain(&cgroup)))
         }
+        Ok(Request::Heat { cgroup, pid, width }) => reply(
+            &client,
+            &desk.call(move |daemon| {
+                crate::memtier::heat(&daemon.services.memtier, &super::find(&cgroup)?, pid, width)
+            }),
+        ),
         Ok(Request::Borrow { choice }) => {
             let loan = desk.call(move |daemon| daemon.lend(&choice));
             if reply(&client, &loan).is_ok()

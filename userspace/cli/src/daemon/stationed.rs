@@ -25,15 +25,20 @@ pub trait Section: Clone + PartialEq + 'static {
     fn of(config: &mut Config) -> &mut Option<Self>;
     fn choice(&self) -> &Choice;
     /// Fails if the host lacks what the subsystem needs.
-    fn require(&self) -> trimtab_host::Result<()>;
+    fn require(&self, running: bool) -> Result<()>;
     /// Changes nothing until it is configured.
-    fn open(&self, observe: bool) -> trimtab_host::Result<Self::Mechanism>;
-    fn configure(&self, mechanism: &mut Self::Mechanism) -> trimtab_host::Result<()>;
+    fn open(&self, observe: bool) -> Result<Self::Mechanism>;
+    /// Says whether the policy must be briefed afresh.
+    fn configure(&self, mechanism: &mut Self::Mechanism) -> Result<bool>;
     fn report(mechanism: &Self::Mechanism, policy: PolicyStatus, status: &mut Status);
     fn explain(mechanism: &Self::Mechanism, cgroup: &Cgroup) -> Vec<Remark>;
 }
 
 type Of<C> = <<C as Section>::Mechanism as Mechanism>::Subsystem;
+
+/// What a reload has checked: the section, its policy if that must start anew, and a mechanism if
+/// there is none yet.
+type Prepared<C> = (C, Option<Tried<Of<C>>>, Option<<C as Section>::Mechanism>);
 
 struct Running<C: Section> {
     station: Station<C::Mechanism>,
@@ -47,9 +52,7 @@ pub struct Stationed<C: Section> {
     catalogue: &'static [Entry<Of<C>>],
     observe: bool,
     running: Option<Running<C>>,
-    /// What a reload has checked: the section, its policy if that must start anew, and a mechanism
-    /// if there is none yet.
-    prepared: Option<(C, Option<Tried<Of<C>>>, Option<C::Mechanism>)>,
+    prepared: Option<Prepared<C>>,
 }
 
 impl<C: Section> Running<C> {
@@ -75,26 +78,44 @@ impl<C: Section> Stationed<C> {
 
     fn locate(&mut self, enclave: Option<&str>) -> Result<&mut Running<C>> {
         ensure!(enclave.is_none(), "only sched has enclaves");
-        let off = || format!("{0} is off; add its section to the config and reload", Self::NAME);
-        self.running.as_mut().with_context(off)
+        self.running.as_mut().with_context(Self::off)
     }
 
-    /// If the new policy passes its trial and then fails its real briefing, the old one comes back.
+    fn off() -> String {
+        format!("{} is off; add its section to the config and reload", Self::NAME)
+    }
+
+    pub fn look<T>(&self, look: impl FnOnce(&C::Mechanism) -> T) -> Result<T> {
+        Ok(self
+            .running
+            .as_ref()
+            .with_context(Self::off)?
+            .station
+            .look(|mechanism, _| look(mechanism)))
+    }
+
+    /// If the new policy has passed its trial and then fails its real briefing, the old one comes back.
     fn replace(
         &mut self,
         choice: &Choice,
+        tried: Tried<Of<C>>,
         recording: Option<SyncSender<Vec<u8>>>,
     ) -> Result<Choice> {
         let catalogue = self.catalogue;
         let running = self.locate(None)?;
-        if let Err(refusal) = running.start(Tried::new(choice, catalogue, Vec::new())?, recording) {
-            let old = Tried::new(&running.choice, catalogue, Vec::new());
-            if let Err(cause) = old.and_then(|old| running.start(old, None)) {
+        if let Err(refusal) = running.start(tried, recording) {
+            let old = (!running.choice.policy.is_empty())
+                .then(|| Tried::new(&running.choice, catalogue, Vec::new()));
+            if let Some(Err(cause)) = old.map(|old| running.start(old?, None)) {
                 error!("cannot bring the earlier policy back: {cause:#}");
             }
             return Err(refusal);
         }
         Ok(std::mem::replace(&mut running.choice, choice.clone()))
+    }
+
+    fn try_out(&self, choice: &Choice) -> Result<Tried<Of<C>>> {
+        Tried::new(choice, self.catalogue, Vec::new())
     }
 }
 
@@ -104,7 +125,7 @@ impl<C: Section> Service for Stationed<C> {
         let Some(wanted) = section.as_ref().filter(|_| self.running.is_none()) else {
             return Ok(());
         };
-        Ok(wanted.require().inspect_err(|_| *section = None)?)
+        wanted.require(false).inspect_err(|_| *section = None)
     }
 
     fn prepare(&mut self, config: &Config) -> Result<()> {
@@ -117,9 +138,9 @@ impl<C: Section> Service for Stationed<C> {
                 && !choice.is_program()
                 && !running.station.look(|_, standing| standing.fallback)
         });
-        let tried = (!same).then(|| Tried::new(choice, self.catalogue, Vec::new())).transpose()?;
+        let tried = (!same).then(|| self.try_out(choice)).transpose()?;
         let mechanism = match self.running {
-            Some(_) => section.require().map(|()| None)?,
+            Some(_) => section.require(true).map(|()| None)?,
             None => Some(section.open(self.observe)?),
         };
         self.prepared = Some((section, tried, mechanism));
@@ -144,11 +165,10 @@ impl<C: Section> Service for Stationed<C> {
         let running = self.locate(None)?;
         let configured = running.station.change(|mechanism| section.configure(mechanism));
         if let Some(tried) = tried {
-            running.choice = section.choice().clone();
-            running.start(tried, None)?;
-            info!("{} {verb} {}", Self::NAME, running.choice.policy);
+            self.replace(section.choice(), tried, None)?;
+            info!("{} {verb} {}", Self::NAME, section.choice().policy);
         }
-        Ok(configured?)
+        configured
     }
 
     fn doorbell(&self) -> Option<OwnedFd> {
@@ -182,7 +202,7 @@ impl<C: Section> Service for Stationed<C> {
 
     fn swap(&mut self, enclave: Option<&str>, choice: &Choice) -> Result<Choice> {
         self.locate(enclave)?;
-        let old = self.replace(choice, None)?;
+        let old = self.replace(choice, self.try_out(choice)?, None)?;
         info!("{} now runs {}", Self::NAME, choice.policy);
         Ok(old)
     }
@@ -194,7 +214,7 @@ impl<C: Section> Service for Stationed<C> {
     ) -> Result<Box<dyn FnOnce() + Send>> {
         let choice = self.locate(enclave)?.choice.clone();
         frames.send(choice.header(Self::NAME).encode()?)?;
-        self.replace(&choice, Some(frames))?;
+        self.replace(&choice, self.try_out(&choice)?, Some(frames))?;
         Ok(Box::new(|| {}))
     }
 

@@ -3,9 +3,10 @@
 mod config;
 mod report;
 
+use anyhow::Result;
+use trimtab_host::Remark;
 use trimtab_host::cgroups::Cgroup;
 use trimtab_host::limits::Limiter;
-use trimtab_host::{Remark, Result};
 
 pub use config::{Config, Written};
 pub use report::LimitsStatus;
@@ -25,16 +26,16 @@ impl Section for Config {
         &self.choice
     }
 
-    fn require(&self) -> Result<()> {
-        trimtab_host::probe::require("limits")
+    fn require(&self, _running: bool) -> Result<()> {
+        Ok(trimtab_host::probe::require("limits")?)
     }
 
     fn open(&self, observe: bool) -> Result<Limiter> {
-        Limiter::open(observe)
+        Ok(Limiter::open(observe)?)
     }
 
-    fn configure(&self, limiter: &mut Limiter) -> Result<()> {
-        limiter.configure(&self.apps)
+    fn configure(&self, limiter: &mut Limiter) -> Result<bool> {
+        Ok(limiter.configure(&self.apps).map(|()| true)?)
     }
 
     fn report(limiter: &Limiter, policy: PolicyStatus, status: &mut Status) {

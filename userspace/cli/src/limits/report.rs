@@ -2,11 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 use trimtab_host::limits::{LimitsStats, MemberStats};
-use trimtab_policy::{Bytes, Span};
+use trimtab_policy::Span;
 
 use crate::metrics::{Sample, Samples};
 use crate::status::{Pane, PolicyStatus, Report, Status, counter_rates};
-use crate::text::Table;
+use crate::text::{Table, size};
 
 const IN_SUMMARY: usize = 40;
 const IN_PANE: usize = 10;
@@ -22,10 +22,6 @@ pub struct LimitsStatus {
 
 fn cpus(amount: f64) -> String {
     format!("{amount:.2}")
-}
-
-fn bytes(amount: u64) -> String {
-    format!("{:.1}", Bytes(amount))
 }
 
 impl LimitsStatus {
@@ -49,8 +45,8 @@ impl LimitsStatus {
                 member.cpu_limit.map_or("-".to_owned(), |_| cpus(member.cpu_used)),
                 member.cpu_limit.map_or("-".to_owned(), cpus),
                 format!("{}/{}", member.throttled_periods, member.periods),
-                bytes(member.memory_used),
-                member.memory_limit.map_or("-".to_owned(), bytes),
+                size(member.memory_used),
+                member.memory_limit.map_or("-".to_owned(), size),
                 member.oom_kills.to_string(),
             ]);
         }
@@ -73,7 +69,7 @@ impl Report for LimitsStatus {
                 app.cpu.map(|cpu| share(cpus(cpu.used), cpus(cpu.limit), cpus(cpu.budget), "CPU"));
             let memory = app
                 .memory
-                .map(|all| share(bytes(all.used), bytes(all.limit), bytes(all.budget), "memory"));
+                .map(|all| share(size(all.used), size(all.limit), size(all.budget), "memory"));
             let line = format!(
                 "members: {}{}{}",
                 app.members.len(),
@@ -117,16 +113,7 @@ impl Report for LimitsStatus {
             stats.cpu_enforced,
         );
         samples.counters(stats.counters.each());
-        for (refusal, count) in &stats.refused {
-            let reason = serde_json::to_value(refusal).unwrap_or_default();
-            let labels = [("reason", reason.as_str().unwrap_or_default())];
-            samples.counter(
-                "refused",
-                "Decisions that were not carried out as they stood.",
-                &labels,
-                *count as f64,
-            );
-        }
+        samples.refusals("Decisions that were not carried out as they stood.", &stats.refused);
         for app in &stats.apps {
             let name = ("app", &*app.name);
             samples.gauge("members", "Cgroups that an app has.", &[name], app.members.len() as f64);

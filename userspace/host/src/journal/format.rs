@@ -7,6 +7,7 @@
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -38,13 +39,35 @@ pub struct Setting {
     path: Name,
     /// The id of the cgroup that it belongs to, since a later one may have the same path.
     pub(super) cgroup: Option<u64>,
+    /// A folder with its inode number. Once that has gone or been made anew, the file is not ours.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    witness: Option<(PathBuf, u64)>,
+}
+
+pub fn inode(folder: &Path) -> Option<u64> {
+    Some(folder.metadata().ok()?.ino())
 }
 
 impl Setting {
     /// `cgroup` is the id of the cgroup whose file it is, if it is one's.
     pub fn new(path: &Path, cgroup: Option<u64>) -> Self {
         let bytes = || Name::Bytes(path.as_os_str().as_encoded_bytes().to_vec());
-        Self { path: path.to_str().map_or_else(bytes, |text| Name::Text(text.to_owned())), cgroup }
+        Self {
+            path: path.to_str().map_or_else(bytes, |text| Name::Text(text.to_owned())),
+            cgroup,
+            witness: None,
+        }
+    }
+
+    /// Makes it ours only for as long as this very folder lasts.
+    #[must_use]
+    pub fn while_there_is(self, folder: &Path) -> Self {
+        Self { witness: Some((folder.to_owned(), inode(folder).unwrap_or(0))), ..self }
+    }
+
+    /// Whether that folder, if it has one, is still there.
+    pub fn is_witnessed(&self) -> bool {
+        self.witness.as_ref().is_none_or(|(folder, number)| inode(folder) == Some(*number))
     }
 
     /// Where it is.

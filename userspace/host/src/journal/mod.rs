@@ -9,9 +9,10 @@ mod guardian;
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
+use trimtab_memtier::damon::patiently;
 use trimtab_policy::Time;
 
 pub use format::Setting;
@@ -42,9 +43,9 @@ impl Setting {
         let (path, flags) = (self.path(), if wait { 0 } else { libc::O_NONBLOCK });
         let mut file = File::options().write(true).custom_flags(flags).open(&path)?;
         // After opening, so that the descriptor cannot be a successor's.
-        if self.cgroup.is_some()
-            && self.cgroup != path.parent().and_then(|folder| Some(folder.metadata().ok()?.ino()))
-        {
+        let same_cgroup =
+            self.cgroup.is_none() || self.cgroup == path.parent().and_then(format::inode);
+        if !same_cgroup || !self.is_witnessed() {
             return Err(io::ErrorKind::NotFound.into());
         }
         // Unit tests have ordinary files.
@@ -56,7 +57,8 @@ impl Setting {
 
 /// Whether it wrote. A setting that has gone needs nothing.
 fn undo(record: &Record, whatever_it_holds: bool) -> io::Result<bool> {
-    let undone = record.setting.read().and_then(|value| {
+    let undone = patiently(|| {
+        let value = record.setting.read()?;
         let due = value != record.original && (whatever_it_holds || record.ours.contains(&value));
         if due { record.setting.write(&record.original, false).map(|()| true) } else { Ok(false) }
     });
@@ -72,19 +74,33 @@ pub(crate) fn is_gone(error: &io::Error) -> bool {
 }
 
 fn undo_all(mut records: Vec<Record>, damaged: bool) -> Result<usize> {
-    records.sort_by_key(|record| std::cmp::Reverse(record.order));
-    let (mut count, mut failure) = (0, None);
+    // Before 6.16, a write that lowers a memory limit takes as long as the reclaim.
+    let is_slow = |record: &Record| {
+        record.original != "max" && record.setting.path().ends_with("memory.high")
+    };
+    records.sort_by_cached_key(|record| (is_slow(record), std::cmp::Reverse(record.order)));
+    let mut count = 0;
     // Twice, since the kernel refuses some values until others are back: a burst over its quota.
-    for _ in 0..2 {
-        failure = None;
-        records.retain(|record| {
-            let undone = undo(record, damaged).map(|wrote| count += usize::from(wrote));
-            let what =
-                || format!("put {:?} back in {}", record.original, record.setting.path().display());
-            undone.map_err(|error| failure = Err::<(), _>(error).doing(&what()).err()).is_err()
-        });
+    records
+        .retain(|record| undo(record, damaged).map(|wrote| count += usize::from(wrote)).is_err());
+    let mut result = Ok(());
+    for record in &records {
+        let what = format!("put {:?} back in {}", record.original, record.setting.path().display());
+        match undo(record, damaged) {
+            Ok(wrote) => count += usize::from(wrote),
+            // What others have set or taken since rules it out, so it is no longer ours to restore.
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::InvalidInput | io::ErrorKind::ResourceBusy
+                ) =>
+            {
+                tracing::warn!("cannot {what}: {error}; it stays as it is");
+            }
+            Err(error) => result = Err(error).doing(&what),
+        }
     }
-    failure.map_or(Ok(count), Err)
+    result.map(|()| count)
 }
 
 #[derive(Clone, Copy)]
@@ -191,8 +207,12 @@ impl Journal {
     pub fn intend(&mut self, setting: &Setting, before: &str, after: &str) -> Result<()> {
         self.order += 1;
         let (order, original) = match self.records.get(setting) {
-            Some(record) => (record.order, record.original.clone()),
-            None => (self.order, before.to_owned()),
+            Some(record)
+                if record.original == before || record.ours.iter().any(|ours| ours == before) =>
+            {
+                (record.order, record.original.clone())
+            }
+            _ => (self.order, before.to_owned()),
         };
         let ours = vec![before.to_owned(), after.to_owned()];
         let record = Record { setting: setting.clone(), order, original, ours };

@@ -48,7 +48,7 @@ impl Limiter {
             .flat_map(|app| [Resource::Memory, Resource::Cpu].map(|resource| (app, resource)))
         {
             let ledger = self.ledger(app, resource);
-            if !(ledger.stale || ticked && ledger.unsettled) {
+            if !(ledger.has_news() || ticked && ledger.unsettled) {
                 continue;
             }
             let mut ledger = std::mem::take(ledger);
@@ -91,6 +91,9 @@ impl Limiter {
         };
         let (limit, asked) = (seat.limit.unwrap_or(0), member.dials[resource as usize].reason);
         let cause = cause(seat, limit, self.covering, asked.map(Cause::Policy));
+        if resource == Resource::Memory && limit > member.usage.pinned.0 + NEAR.0 {
+            member.starving = None;
+        }
         member.remember(resource, Change { at: now, limit, cause });
         self.counters.changes += 1;
         self.publish(id);
@@ -122,7 +125,6 @@ impl Limiter {
             return Ok(true);
         }
         let slow = file == File::High
-            && value < member.files.memory_high
             && value < files::bytes_in(&member.cgroup, "memory.current").saturating_add(NEAR.0);
         if slow && (member.slow.is_some() || self.reclaiming.len() >= SLOW_WRITES) {
             return Ok(false);

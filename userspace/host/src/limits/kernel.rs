@@ -20,11 +20,13 @@ mod skeleton {
     include!(concat!(env!("OUT_DIR"), "/limits_skel.rs"));
 }
 
+const SAMPLED_AT_ONCE: u32 = 400;
+
 #[derive(Default)]
 pub struct Reports {
     pub members: Vec<tt_report>,
-    /// The paths of new cgroups, or `None` for one that was too long.
-    pub made: Vec<Option<String>>,
+    /// The ids of new cgroups with their paths, or `None` for one that was too long.
+    pub made: Vec<(u64, Option<String>)>,
 }
 
 pub struct Kernel {
@@ -37,6 +39,7 @@ pub struct Kernel {
     skel: LimitsSkel<'static>,
     vacant: Vec<u32>,
     slots: u32,
+    sampled: u32,
     pub dropped: u64,
 }
 
@@ -69,7 +72,9 @@ impl Kernel {
             match tt_report::read_from_prefix(bytes) {
                 Ok((report, path)) if report.kind == TT_REPORT_MADE => {
                     let text = bpf::c_text(path);
-                    lock(&inbox).made.push((text.len() + 1 < path.len()).then_some(text));
+                    lock(&inbox)
+                        .made
+                        .push((report.id, (text.len() + 1 < path.len()).then_some(text)));
                 }
                 Ok((report, _)) => lock(&inbox).members.push(report),
                 Err(_) => {}
@@ -91,6 +96,7 @@ impl Kernel {
             skel,
             vacant: Vec::new(),
             slots: 0,
+            sampled: 0,
             dropped: 0,
         })
     }
@@ -123,9 +129,14 @@ impl Kernel {
         self.grants.write_at(slot as usize, 0, grant);
     }
 
-    /// Has BPF look at one member, or at all.
-    pub fn sample(&mut self, slot: Option<u32>) {
-        let (first, count) = slot.map_or((0, self.slots), |slot| (slot, 1));
+    /// Has BPF look at the next few members, which is all of them unless there are hundreds.
+    pub fn sample_next(&mut self) {
+        let first = if self.sampled < self.slots { self.sampled } else { 0 };
+        self.sampled = self.slots.min(first + SAMPLED_AT_ONCE);
+        self.sample(first, self.sampled - first);
+    }
+
+    pub fn sample(&mut self, first: u32, count: u32) {
         match bpf::call(&self.skel.progs.trimtab_sample, tt_sample_args { first, count }) {
             Ok(dropped) => self.dropped = dropped.into(),
             Err(error) => tracing::debug!("limits: cannot sample: {error}"),

@@ -35,12 +35,19 @@ pub struct Seat {
     /// Zero for memory.
     pub period: Span,
     pub written_at: Time,
+    /// Its part in the ledger's sums: its claim, and its limit.
+    pub booked: (u64, u64),
 }
 
 impl Seat {
     fn wanted(&self, covering: bool) -> u64 {
         let wish = if covering { u64::MAX } else { self.wish };
         wish.max(self.need).max(self.floor).min(self.ceiling).max(self.minimum)
+    }
+
+    /// The most of the budget that it can take up before it is next touched.
+    fn claim(&self, covering: bool) -> u64 {
+        self.wanted(covering).max(self.limit.unwrap_or(0)).max(self.held)
     }
 }
 
@@ -50,9 +57,12 @@ pub struct Ledger {
     pub seats: BTreeMap<u64, Seat>,
     /// With no policy, every member wishes for everything.
     pub covering: bool,
-    /// Something has changed since the last settlement.
+    /// Something has changed since the last settlement, apart from the seats in `touched`.
     pub stale: bool,
-    /// As of then, a member had less than its target, or more.
+    touched: Vec<u64>,
+    /// The sum of the claims as of then.
+    claimed: u128,
+    /// As of then, a member had less than its target, or more, or the budget was in debt.
     pub unsettled: bool,
     /// Changes smaller than this are not worth a write. Limits are multiples of `unit`.
     grain: u64,
@@ -65,12 +75,16 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn new(grain: u64, unit: u64) -> Self {
-        Self { grain, unit, ..Self::default() }
+        Self { grain, unit, stale: true, ..Self::default() }
     }
 
     pub fn seat(&mut self, id: u64) -> Option<&mut Seat> {
-        self.stale = true;
+        self.touched.push(id);
         self.seats.get_mut(&id)
+    }
+
+    pub fn has_news(&self) -> bool {
+        self.stale || !self.touched.is_empty()
     }
 
     pub fn total(&self) -> u64 {
@@ -123,8 +137,30 @@ impl Ledger {
     }
 
     /// Moves limits towards their targets. `write` says whether the new one is in force.
-    pub fn settle(&mut self, now: Time, mut write: impl FnMut(u64, u64) -> bool) {
+    pub fn settle(&mut self, now: Time, write: impl FnMut(u64, u64) -> bool) {
         self.accrue(now);
+        let touched =
+            self.touched.drain(..).filter_map(|id| Some((id, self.seats.get(&id)?.clone())));
+        let few: BTreeMap<u64, Seat> = touched.collect();
+        let sum =
+            |of: &dyn Fn(&Seat) -> u64| few.values().map(|seat| u128::from(of(seat))).sum::<u128>();
+        let claimed = self.claimed.saturating_sub(sum(&|seat| seat.booked.0));
+        let roomy = claimed + sum(&|seat| seat.claim(self.covering)) <= self.budget.into();
+        if self.stale || self.unsettled || self.credit < 0 || !roomy {
+            return self.settle_all(now, write);
+        }
+        // With room for everyone, seats that have not changed need no look, however many they are.
+        let drawn = self.drawn.0 - sum(&|seat| seat.booked.1) as u64;
+        let (others, budget) = (std::mem::replace(&mut self.seats, few), self.budget);
+        self.budget -= claimed as u64;
+        self.settle_all(now, write);
+        let few = std::mem::replace(&mut self.seats, others);
+        self.seats.extend(few);
+        (self.budget, self.claimed, self.drawn.0) =
+            (budget, self.claimed + claimed, self.drawn.0 + drawn);
+    }
+
+    fn settle_all(&mut self, now: Time, mut write: impl FnMut(u64, u64) -> bool) {
         let debt = Span(self.credit.min(0).unsigned_abs());
         let overdrawn = self.credit < -self.allowance();
         let spendable = self.budget.saturating_sub(Cpus::of(debt, REPAYMENT).0);
@@ -195,9 +231,11 @@ impl Ledger {
                 }
             }
         }
+        self.claimed = 0;
         for seat in self.seats.values_mut() {
             unsettled |= is_short(seat);
-            seat.ripe = false;
+            (seat.ripe, seat.booked) = (false, (seat.claim(covering), seat.limit.unwrap_or(0)));
+            self.claimed += u128::from(seat.booked.0);
         }
         (self.stale, self.unsettled) = (false, unsettled || overdrawn);
         self.drawn = (self.total(), now);
@@ -300,13 +338,15 @@ mod tests {
 
         #[test]
         fn memory_limits_never_sum_past_the_budget_or_cut_into_need(
-            script in prop::collection::vec((0..5u64, 0..2000u64, 0..100u64, 0..10u8), 1..200),
+            script in prop::collection::vec((0..5u64, prop_oneof![3 => 0..200u64, 1 => 0..2000u64], 0..100u64, 0..10u8), 1..200),
         ) {
             let mut ledger = Ledger { budget: 1000, ..Ledger::new(4, 2) };
             let mut files = BTreeMap::new();
             for (id, wish, share, act) in script {
                 let new = Seat { ceiling: 300 + 200 * id, floor: 40 * id, ..Seat::default() };
-                let seat = ledger.seats.entry(id).or_insert(new);
+                ledger.stale |= !ledger.seats.contains_key(&id) || act < 2;
+                ledger.seats.entry(id).or_insert(new);
+                let seat = ledger.seat(id).unwrap();
                 seat.wish = wish;
                 seat.held = seat.limit.unwrap_or(0) * share / 100;
                 seat.need = seat.held / 4 * 2;

@@ -17,6 +17,8 @@ const SETTING_UP: Span = Span::secs(3);
 const REVERSALS_BORNE: u32 = 5;
 const REVERSAL_PAUSE: Span = Span::secs(3);
 const TRUCE: Span = Span::secs(60);
+const RECLAIM_TAKES: Span = Span::millis(500);
+const RECLAIM_AGAIN: Span = Span::secs(30);
 const CHANGES_KEPT: usize = 6;
 /// What a member always has above its pinned memory, and what it gets once it is over its limit.
 const MARGIN: Bytes = Bytes::mib(4);
@@ -103,6 +105,10 @@ pub struct Member {
     /// Since when it has been over its limit with nothing to drop.
     pub starving: Option<Time>,
     pub walled: Option<Time>,
+    /// Since when cache has kept it over its limit, though nothing of ours is reclaiming.
+    over_since: Option<Time>,
+    /// Cache that the kernel would not give up, under `memory.min` say, and until when it counts as pinned.
+    unyielding: (Bytes, Time),
     pub breaches: u64,
     pub oom_kills: u64,
 }
@@ -127,6 +133,8 @@ impl Member {
             grace: 0,
             starving: None,
             walled: None,
+            over_since: None,
+            unyielding: Default::default(),
             breaches: 0,
             oom_kills: 0,
         }
@@ -166,6 +174,22 @@ impl Member {
             }
             Resource::Memory => limit,
         }
+    }
+
+    /// Takes a new reading of its memory. Says whether another should follow soon.
+    pub fn take_usage(&mut self, mut usage: Usage, now: Time) -> bool {
+        let limit = Bytes(self.files.memory_high);
+        let over = self.slow.is_none() && usage.total > limit + MARGIN && usage.pinned < limit;
+        self.over_since = over.then(|| self.over_since.unwrap_or(now));
+        if self.over_since.is_some_and(|since| now - since >= RECLAIM_TAKES) {
+            self.unyielding = (usage.cache(), now + RECLAIM_AGAIN);
+        }
+        if now < self.unyielding.1 {
+            usage.pinned = usage.pinned + usage.cache().min(self.unyielding.0);
+            usage.warm = usage.warm.min(usage.cache());
+        }
+        self.usage = usage;
+        over
     }
 
     /// Brings a seat's bounds and needs up to date.

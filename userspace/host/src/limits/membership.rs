@@ -57,7 +57,8 @@ impl Limiter {
     pub(super) fn follow_roster(&mut self, now: Option<Time>) -> Result<()> {
         let began = crate::now();
         let apps = if matches!(self.mode, Mode::Halted(_)) { &[][..] } else { &self.apps };
-        let Roster { members, passed_over } = Roster::take(&self.root, apps, &Cgroup::own_path());
+        let Roster { members, passed_over } =
+            Roster::take(&self.root, apps, &Cgroup::path_of("self").unwrap_or_default());
         // However fast cgroups come and go, listing them takes a twentieth of a CPU at most.
         self.roster = (false, crate::now() + ((crate::now() - began) * 20).max(Span::millis(2)));
         self.passed_over = passed_over;
@@ -103,7 +104,7 @@ impl Limiter {
         self.give_back(id, unwanted)?;
         RESOURCES.into_iter().for_each(|resource| self.reseat(id, resource, fellows));
         self.publish(id);
-        self.kernel.sample(Some(self.members[&id].slot));
+        self.kernel.sample(self.members[&id].slot, 1);
         Ok(())
     }
 
@@ -168,17 +169,20 @@ impl Limiter {
         }
         let found = files::read(&member.cgroup);
         let (before, app) = (std::mem::replace(&mut member.files, found), member.app);
+        // With no limit in the file, its growth has gone unreported.
+        files::usage(&member.cgroup).map(|usage| member.take_usage(usage, now));
         let cpu = (before.quota_ns, before.period_ns) != (found.quota_ns, found.period_ns);
         for (resource, changed) in
             RESOURCES.into_iter().zip([cpu, before.memory_high != found.memory_high])
         {
             let Some(member) = self.members.get_mut(&id).filter(|_| changed) else { continue };
+            let seated = self.accounts[app].ledgers[resource as usize].seats.contains_key(&id);
             let (file, dial) = (resource.file(), &member.dials[resource as usize]);
             if let Mode::Enforcing(journal) = &mut self.mode {
                 let setting = member.cgroup.setting(file.name());
                 let undone =
                     journal.original(&setting).map(|original| original == file.text(&found));
-                if member.has_controller(resource) && (undone.is_some() || dial.theirs.is_some()) {
+                if member.has_controller(resource) && (seated || dial.theirs.is_some()) {
                     member.yield_or_resume(resource, undone == Some(true), now);
                     self.counters.outside_changes += 1;
                 }

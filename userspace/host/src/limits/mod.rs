@@ -28,9 +28,9 @@ pub use stats::{AppStats, Counters, LimitsStats, MemberStats, Total};
 use crate::cgroups::Cgroup;
 use crate::journal::Journal;
 use crate::station::Mechanism;
-use crate::{Error, Result};
+use crate::{Backoff, Error, Result};
 
-/// How often BPF looks at every member's memory and files.
+/// How often BPF looks at the members' memory and files.
 const TICK: Span = Span::millis(100);
 /// How long BPF may hold back reports that are not urgent; see `bpf/include/periods.h`.
 const BATCH: Span = Span::millis(10);
@@ -46,7 +46,7 @@ struct Account {
 }
 
 enum Mode {
-    Enforcing(Journal),
+    Enforcing(Box<Journal>),
     Observing,
     /// The journal could not be written, so everything has been put back.
     Halted(Error),
@@ -64,6 +64,8 @@ pub struct Limiter {
     passed_over: Vec<String>,
     ancestors: Ancestors,
     foreign_scheduler: Option<String>,
+    /// Another process's Trimtab scheduler enforces the quotas, and its reports do not reach us.
+    unreported: bool,
     counters: Counters,
     refused: BTreeMap<Refusal, u64>,
 
@@ -75,10 +77,16 @@ pub struct Limiter {
     reclaiming: BTreeSet<u64>,
     /// The wishes of the last step, to be answered if the budget has no room for them.
     wishes: Vec<(u64, Resource)>,
+    /// Members that have just run into their memory limits.
+    breached: Vec<u64>,
+    /// New cgroups that have yet to be listed, and until when to look for each.
+    awaited: BTreeMap<u64, Time>,
     /// Whether cgroups may have come or gone, and how soon to look.
     roster: (bool, Time),
     last_measured: u64,
     last_refreshed: u64,
+    /// When to try the journal again after a halt.
+    resume: (Backoff, Time),
     tick_at: Time,
     chores_at: Time,
 }
@@ -91,7 +99,7 @@ impl Limiter {
             mode: if observe {
                 Mode::Observing
             } else {
-                Mode::Enforcing(Journal::open(Limits::NAME)?)
+                Mode::Enforcing(Journal::open(Limits::NAME)?.into())
             },
             kernel: Kernel::load()?,
             apps: Vec::new(),
@@ -107,6 +115,10 @@ impl Limiter {
             unmeasured: BTreeSet::new(),
             reclaiming: BTreeSet::new(),
             wishes: Vec::new(),
+            breached: Vec::new(),
+            awaited: BTreeMap::new(),
+            unreported: false,
+            resume: (Backoff::new(CHORES, Span::secs(60)), Time(0)),
             roster: (false, Time(0)),
             last_measured: 0,
             last_refreshed: 0,
@@ -136,6 +148,7 @@ impl Limiter {
         tracing::error!("limits: {cause}; every limit is back as it was until that works again");
         self.await_landings();
         self.mode = Mode::Halted(cause);
+        self.resume.1 = crate::now() + self.resume.0.next(crate::now());
         for id in self.members.keys().copied().collect::<Vec<_>>() {
             // With no journal there is nothing left that could fail.
             let _ = self.dismiss(id);
@@ -145,14 +158,16 @@ impl Limiter {
     fn chores(&mut self, now: Time) -> Result<()> {
         self.chores_at = now + CHORES;
         if matches!(self.mode, Mode::Halted(_))
+            && self.resume.1 <= now
             && let Ok(journal) = Journal::open(Limits::NAME)
         {
             tracing::info!("limits: the journal can be written again");
-            self.mode = Mode::Enforcing(journal);
+            self.mode = Mode::Enforcing(journal.into());
             self.rebuild(now)?;
         }
-        let foreign = crate::probe::attached_scheduler()
-            .filter(|name| !name.starts_with("trimtab") && !name.is_empty());
+        let attached = crate::probe::attached_scheduler().filter(|name| !name.is_empty());
+        let foreign = attached.clone().filter(|name| !name.starts_with("trimtab"));
+        self.unreported = attached.is_some() && foreign.is_none() && !crate::feed::is_joined();
         if foreign != self.foreign_scheduler {
             self.foreign_scheduler = foreign;
             self.scheduler_warning().iter().for_each(|warning| tracing::warn!("limits: {warning}"));
@@ -182,6 +197,9 @@ impl Limiter {
             self.follow_roster(Some(now))?;
         }
         let hurried = self.settle(now, ticked, events)?;
+        std::mem::take(&mut self.breached)
+            .into_iter()
+            .try_for_each(|id| self.end_crawl(id, now))?;
         self.announce(events);
         let soon = [
             (landing || hurried).then(|| now + Span::millis(1)),

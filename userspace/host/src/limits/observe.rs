@@ -14,13 +14,15 @@ use crate::abi::*;
 const MEASURED_PER_TICK: usize = 16;
 /// So is reading `cpu.stat` when observing: each member adds this to the time between readings.
 const POLL_COST: Span = Span::micros(800);
+/// A new cgroup is reported before its folder shows, so one listing can miss it.
+const APPEARS_WITHIN: Span = Span::secs(2);
 
 impl Limiter {
     pub(super) fn sample(&mut self, now: Time, events: &mut Vec<Event>) {
         let dropped = self.kernel.dropped;
-        self.kernel.sample(None);
+        self.kernel.sample_next();
         self.roster.0 |= self.kernel.dropped != dropped;
-        for _ in 0..MEASURED_PER_TICK {
+        for _ in 0..MEASURED_PER_TICK.min(self.unmeasured.len()) {
             // From where the last left off, or low ids that keep changing would starve the rest.
             let next =
                 self.unmeasured.range(self.last_measured + 1..).chain(&self.unmeasured).next();
@@ -28,12 +30,14 @@ impl Limiter {
             self.last_measured = id;
             self.measure(id, false, now, events);
         }
-        if matches!(self.mode, Mode::Observing) {
+        self.awaited.retain(|id, until| now < *until && !self.members.contains_key(id));
+        self.roster.0 |= !self.awaited.is_empty();
+        if matches!(self.mode, Mode::Observing) || self.unreported {
             self.poll_periods(now, events);
         }
     }
 
-    /// With no quota written the kernel has no periods to report, so they are made from `cpu.stat`.
+    /// Where nothing reports periods, as when no quota is written, they are made from `cpu.stat`.
     fn poll_periods(&mut self, now: Time, events: &mut Vec<Event>) {
         let (interval, mut ended) = (POLL_COST * self.members.len() as u64, Vec::new());
         for (id, member) in &mut self.members {
@@ -47,9 +51,17 @@ impl Limiter {
                 ended.push((*id, Cpus::of(total - before, now - at)));
             }
         }
+        // Under a quota that is enforced, use can only come near it.
+        let share = if matches!(self.mode, Mode::Observing) { 1.0 } else { 0.9 };
         for (id, used) in ended {
             let limit = self.limit_of(&self.members[&id], Resource::Cpu);
-            self.end_period(id, used, limit.is_some_and(|limit| used.0 > limit), now, events);
+            self.end_period(
+                id,
+                used,
+                limit.is_some_and(|limit| used > Cpus(limit) * share),
+                now,
+                events,
+            );
         }
     }
 
@@ -81,7 +93,11 @@ impl Limiter {
         self.unmeasured.remove(&id);
         let Some(member) = self.members.get_mut(&id) else { return };
         let Some(usage) = files::usage(&member.cgroup) else { return };
-        let refaulted = usage.refaulted - std::mem::replace(&mut member.usage, usage).refaulted;
+        let refaulted = usage.refaulted - member.usage.refaulted;
+        if member.take_usage(usage, now) {
+            self.unmeasured.insert(id);
+        }
+        let usage = member.usage;
         let ledger = &mut self.accounts[member.app].ledgers[Resource::Memory as usize];
         let Some(seat) = ledger.seat(id) else { return };
         let limit = seat.limit.unwrap_or(u64::MAX);
@@ -99,10 +115,12 @@ impl Limiter {
     /// Says whether there were any.
     pub(super) fn read_reports(&mut self, now: Time, events: &mut Vec<Event>) -> Result<bool> {
         let reports = self.kernel.take_reports();
-        let wanted = |path: &Option<String>| {
-            path.as_ref().is_none_or(|path| self.apps.iter().any(|app| app.matches(path)))
-        };
-        self.roster.0 |= reports.made.iter().any(wanted);
+        for (id, path) in &reports.made {
+            if path.as_ref().is_none_or(|path| self.apps.iter().any(|app| app.matches(path))) {
+                self.awaited.insert(*id, now + APPEARS_WITHIN);
+                self.roster.0 = true;
+            }
+        }
 
         let (observing, mut urgent) = (matches!(self.mode, Mode::Observing), BTreeMap::new());
         for &tt_report { kind, id, amount, span_ns, .. } in &reports.members {
@@ -146,9 +164,7 @@ impl Limiter {
         }
         for (id, breached) in urgent {
             self.measure(id, breached, now, events);
-            if breached {
-                self.end_crawl(id, now)?;
-            }
+            self.breached.extend(breached.then_some(id));
         }
         Ok(!reports.members.is_empty())
     }

@@ -1,0 +1,226 @@
+//! Makes the moves that are waiting: at each target's rate, and only into a tier that has room.
+
+use std::io;
+
+use trimtab_memtier::{Direction, Moved, Mover, Order, Tier, page_size};
+use trimtab_policy::memtier::{Batches, Event, Refusal};
+use trimtab_policy::{Pattern, Span, Time};
+
+use super::census::has_exited;
+use super::reading::headroom;
+use super::{Key, Movers, Segment, Tierer};
+use crate::cgroups::Cgroup;
+
+/// One job moves no more than the rate allows in this time, or else one batch.
+const BURST: Span = Span::millis(100);
+
+const HUGE_PAGE: u64 = 2 << 20;
+
+/// A pid can be used again, and a process can leave its cgroup, between a survey and a move.
+fn carry_out(
+    order: &Order,
+    bytes: u64,
+    (root, pattern): (&Cgroup, &Pattern),
+    mover: &mut Mover,
+) -> io::Result<Vec<Moved>> {
+    let path =
+        Cgroup::path_of(&order.pid.to_string()).filter(|path| pattern.covers(path).is_some());
+    let path = path.ok_or(io::ErrorKind::NotFound)?;
+    let is_charged = order.tier == Tier::Swap && order.direction != Direction::Demote;
+    if is_charged && root.child(&path).is_some_and(|cgroup| headroom(&cgroup) < bytes) {
+        return Err(io::ErrorKind::StorageFull.into());
+    }
+    mover.run(order)
+}
+
+impl Tierer {
+    /// For the guard: cancels a target's demotions, and undoes the latest quarter of those made.
+    pub(super) fn bring_back(&mut self, target: usize, events: &mut Vec<Event>) {
+        self.cancel(target, Direction::Demote, Refusal::Guard, events);
+        let mut away: Vec<(Time, Key, usize)> = Vec::new();
+        for (key, segment) in self.segments.iter().filter(|(_, segment)| segment.target == target) {
+            away.extend(
+                (segment.slow - segment.promote)
+                    .iter()
+                    .map(|index| (segment.demoted_at[index], *key, index)),
+            );
+        }
+        away.sort_unstable();
+        for (_, key, index) in &away[away.len() * 3 / 4..] {
+            self.segments.entry(*key).and_modify(|segment| segment.promote.insert(*index));
+        }
+        self.moves.0 = true;
+    }
+
+    fn cancel(
+        &mut self,
+        target: usize,
+        direction: Direction,
+        refusal: Refusal,
+        events: &mut Vec<Event>,
+    ) {
+        let mut cancelled = Vec::new();
+        for segment in self.segments.values_mut().filter(|segment| segment.target == target) {
+            let waiting = if direction == Direction::Demote {
+                &mut segment.demote
+            } else {
+                &mut segment.promote
+            };
+            cancelled.push((segment.id, std::mem::take(waiting)));
+            self.kernel.publish(segment.slot, &segment.plan());
+        }
+        cancelled.into_iter().for_each(|(id, batches)| self.refuse(id, batches, refusal, events));
+    }
+
+    /// Pages that are paged out to a disk stay in the swap cache until the kernel next reclaims, when
+    /// they are the first to go. So it is asked to reclaim that much. Says whether there was any.
+    fn free_swap_cache(&mut self) -> bool {
+        let Some(ward) = self.wards.iter_mut().find(|ward| ward.unfreed >= HUGE_PAGE) else {
+            return false;
+        };
+        let (mut left, cgroups) =
+            (std::mem::take(&mut ward.unfreed), self.root.matching(&ward.config.cgroup));
+        let shares = cgroups.iter().filter_map(|cgroup| {
+            let share = ward.reading.tallies.get(&cgroup.id)?.swap_cached.min(left);
+            left -= share;
+            (share > 0)
+                .then(|| (cgroup.setting("memory.reclaim"), format!("{share} swappiness=200")))
+        });
+        let shares: Vec<_> = shares.collect();
+        self.delegate(
+            move |_| shares.iter().for_each(|(file, amount)| _ = file.write(amount, true)),
+            |_, (), _, _| {},
+        );
+        true
+    }
+
+    /// Gives the worker a move, or says when the rate next allows one.
+    pub(super) fn start_move(&mut self, now: Time, events: &mut Vec<Event>) -> Option<Time> {
+        if self.free_swap_cache() || !self.moves.0 || self.observing {
+            return None;
+        }
+        let all = || self.segments.range(self.moves.1..).chain(self.segments.range(..self.moves.1));
+        let ready = |segment: &Segment| self.wards[segment.target].move_at;
+        // Promotions first, since a task may be waiting on them.
+        let next = (all()
+            .find(|(_, segment)| !segment.promote.is_empty() && ready(segment) <= now))
+        .or_else(|| all().find(|(_, segment)| !segment.demote.is_empty() && ready(segment) <= now));
+        let Some((&key, segment)) = next else {
+            let later = all()
+                .filter(|(_, segment)| !(segment.demote | segment.promote).is_empty())
+                .map(|(_, segment)| ready(segment))
+                .min();
+            self.moves.0 = later.is_some();
+            return later;
+        };
+        let (target, ward) = (segment.target, &self.wards[segment.target]);
+        let (tier, pattern) = (ward.config.slow, ward.config.cgroup.clone());
+        let (direction, waiting, room) = match segment.promote.is_empty() {
+            true => (Direction::Demote, segment.demote, tier.room().0),
+            false => (
+                Direction::Promote(ward.reading.home),
+                segment.promote,
+                tier.room_in_dram(ward.reading.home).0,
+            ),
+        };
+        let allowed = (ward.config.rate.0 as f64 * BURST.0 as f64 / 1e9) as u64;
+        let batches: Batches = waiting
+            .iter()
+            .take((allowed / segment.batch).max(1).min(room / segment.batch) as usize)
+            .collect();
+        if batches.is_empty() {
+            let full =
+                if direction == Direction::Demote { tier.to_string() } else { "DRAM".to_owned() };
+            self.wards[target].trouble = Some(format!("{full} has no room for more"));
+            self.cancel(target, direction, Refusal::Full, events);
+            return Some(now);
+        }
+
+        // A huge page goes to another node whole, so the batches that it may span go together.
+        let per_page =
+            if tier == Tier::Swap { 1 } else { (HUGE_PAGE / segment.batch).max(1) as usize };
+        let last_page = batches.iter().last().map(|index| index / per_page);
+        let batches: Batches =
+            waiting.iter().take_while(|index| Some(index / per_page) <= last_page).collect();
+
+        let order = Order {
+            pid: key.0,
+            tier,
+            direction,
+            batches: batches.iter().map(|index| segment.parts(index)).collect(),
+        };
+        let (root, [_, bytes]) = (self.root.clone(), segment.bytes(batches));
+        let new_placement =
+            ward.moved_at[0].is_none_or(|at| (now - at).0 > ward.config.epoch.0 / 4);
+        let job = move |movers: &mut Movers| {
+            movers.retain(|other, _| *other != target || !new_placement);
+            carry_out(&order, bytes, (&root, &pattern), movers.entry(target).or_default())
+        };
+        self.moves.1 = key;
+        self.segments.entry(key).and_modify(|segment| {
+            (segment.demote, segment.promote) =
+                (segment.demote - batches, segment.promote - batches)
+        });
+        self.delegate(job, move |tierer, outcome, ended, events| {
+            tierer.take_moves(key, (direction, batches), outcome, (now, ended), events)
+        });
+        None
+    }
+
+    fn take_moves(
+        &mut self,
+        key: Key,
+        (direction, batches): (Direction, Batches),
+        outcome: io::Result<Vec<Moved>>,
+        (began, now): (Time, Time),
+        events: &mut Vec<Event>,
+    ) {
+        let Some(segment) = self.segments.get_mut(&key) else { return };
+        let (id, ward) = (segment.id, &mut self.wards[segment.target]);
+        let moves = match outcome {
+            Ok(moves) => moves,
+            Err(error) if has_exited(&error) => {
+                return self.refuse(id, batches, Refusal::Unknown, events);
+            }
+            Err(error) if error.kind() == io::ErrorKind::StorageFull => {
+                ward.trouble = Some("its own memory limit has no room for promotions".to_owned());
+                let target = segment.target;
+                self.refuse(id, batches, Refusal::Full, events);
+                return self.cancel(target, direction, Refusal::Full, events);
+            }
+            Err(error) => {
+                ward.trouble = Some(format!("cannot move the pages of process {}: {error}", key.0));
+                return self.refuse(id, batches, Refusal::Stuck, events);
+            }
+        };
+        let mut bytes = moves.iter().map(|moved| u64::from(moved.moved)).sum::<u64>() * page_size();
+        if direction == Direction::Demote {
+            ward.counters.demoted_bytes += bytes;
+            ward.demoted += bytes;
+        } else {
+            if ward.config.slow == Tier::Swap {
+                // What is read back to the page cache cannot be counted page by page.
+                bytes = bytes.max(segment.bytes(batches & segment.layout.backed)[1]);
+                ward.promoted += bytes;
+            }
+            ward.counters.promoted_bytes += bytes;
+        }
+        ward.move_at = began + Span((bytes as f64 * 1e9 / ward.config.rate.0 as f64) as u64);
+        ward.moved_at[usize::from(direction != Direction::Demote)] = Some(now);
+        ward.trouble.take_if(|_| bytes > 0);
+        if segment.note_moves(direction, batches.iter().zip(moves.iter().copied()), now) {
+            events.push(Event::Segment(segment.describe()));
+        }
+        self.kernel.publish(segment.slot, &segment.plan());
+        let with = |count: fn(&Moved) -> u32| {
+            batches
+                .iter()
+                .zip(&moves)
+                .filter(|(_, moved)| count(moved) > 0)
+                .map(|(index, _)| index)
+                .collect()
+        };
+        self.refuse(id, with(|moved| moved.shared), Refusal::Shared, events);
+        self.refuse(id, with(|moved| moved.stuck), Refusal::Stuck, events);
+    }
+}

@@ -1,0 +1,118 @@
+//! The kernel's account of a target's cgroups.
+
+use std::collections::HashMap;
+
+use trimtab_memtier::{Tier, page_size};
+use trimtab_policy::{Span, Time};
+
+use super::Target;
+use crate::cgroups::Cgroup;
+
+/// One cgroup's running totals, or their growth.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Tally {
+    pub refaulted: u64,
+    pub stalled: Span,
+    pub swap_cached: u64,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Reading {
+    pub at: Time,
+    /// By cgroup id, since a sum would fall when one is removed.
+    pub tallies: HashMap<u64, Tally>,
+    /// The path of one that has no memory controller, and so no refaults for the guard to go by.
+    pub uncontrolled: Option<String>,
+    pub fast: u64,
+    pub slow: u64,
+    /// The node with CPUs on which it has most.
+    pub home: u32,
+}
+
+fn number(cgroup: &Cgroup, file: &str) -> Option<u64> {
+    cgroup.read(file)?.trim().parse().ok()
+}
+
+/// What a cgroup may grow by, under its own limits and those above it.
+pub fn headroom(cgroup: &Cgroup) -> u64 {
+    let own = |cgroup: &Cgroup| {
+        let limit = ["memory.high", "memory.max"]
+            .into_iter()
+            .filter_map(|file| number(cgroup, file))
+            .min()?;
+        Some(limit.saturating_sub(number(cgroup, "memory.current")?))
+    };
+    cgroup.lineage().iter().filter_map(own).min().unwrap_or(u64::MAX)
+}
+
+impl Reading {
+    pub fn take(root: &Cgroup, target: &Target, now: Time) -> Self {
+        let mut reading = Self { at: now, ..Self::default() };
+        let mut by_node = HashMap::<u32, u64>::new();
+        for cgroup in root.matching(&target.cgroup) {
+            let Some(stat) = cgroup.read("memory.stat") else {
+                // Or else it has just been removed.
+                if cgroup.read("cgroup.type").is_some() {
+                    reading.uncontrolled = Some(cgroup.path);
+                }
+                continue;
+            };
+            let field = |key: &str| {
+                stat.lines()
+                    .find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
+                    .unwrap_or(0u64)
+            };
+            let pressure = cgroup.read("memory.pressure").unwrap_or_default();
+            let stalled = pressure
+                .split_whitespace()
+                .find_map(|word| word.strip_prefix("total=")?.parse().ok());
+            let tally = Tally {
+                refaulted: (field("workingset_refault_anon") + field("workingset_refault_file"))
+                    * page_size(),
+                stalled: Span::micros(stalled.unwrap_or(0)),
+                swap_cached: field("swapcached"),
+            };
+            reading.tallies.insert(cgroup.id, tally);
+            if target.slow == Tier::Swap {
+                reading.fast += number(&cgroup, "memory.current").unwrap_or(0);
+                reading.slow += number(&cgroup, "memory.swap.current")
+                    .unwrap_or(0)
+                    .saturating_sub(tally.swap_cached);
+                continue;
+            }
+            let text = cgroup.read("memory.numa_stat").unwrap_or_default();
+            let lines = text
+                .lines()
+                .filter_map(|line| line.strip_prefix("anon ").or(line.strip_prefix("file ")));
+            for (node, bytes) in lines
+                .flat_map(str::split_whitespace)
+                .filter_map(|word| word.strip_prefix('N')?.split_once('='))
+            {
+                *by_node.entry(node.parse().unwrap_or(u32::MAX)).or_default() +=
+                    bytes.parse().unwrap_or(0);
+            }
+        }
+        if let Tier::Node(slow) = target.slow {
+            reading.slow = by_node.remove(&slow).unwrap_or(0);
+            reading.fast = by_node.values().sum();
+            reading.home = target
+                .slow
+                .fast_nodes()
+                .into_iter()
+                .max_by_key(|node| by_node.get(node))
+                .unwrap_or(0);
+        }
+        reading
+    }
+
+    pub fn since(&self, earlier: &Self) -> Tally {
+        self.tallies.iter().fold(Tally::default(), |sum, (id, now)| {
+            let before = earlier.tallies.get(id).copied().unwrap_or_default();
+            Tally {
+                refaulted: sum.refaulted + now.refaulted.saturating_sub(before.refaulted),
+                stalled: sum.stalled + (now.stalled - before.stalled),
+                swap_cached: sum.swap_cached + now.swap_cached.saturating_sub(before.swap_cached),
+            }
+        })
+    }
+}
