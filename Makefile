@@ -1,20 +1,31 @@
 # `make` builds target/release/. Each target installs what it needs first; see scripts/setup.sh.
 
-.PHONY: build demo test bench shell lint install uninstall deb guest
+.PHONY: build demo demo-offload test bench shell lint install uninstall deb guest card
+
+RELEASE = $(or $(CARGO_TARGET_DIR),target)/release
+# Tests of the largest crates run no slower for being compiled in a fraction of the time.
+UNOPTIMISED = $(foreach crate,trimtab trimtab-tests,--config profile.release.package.$(crate).opt-level=0)
 
 build:
 	@scripts/setup.sh build
 	cargo build --release --locked --workspace
+	@cp --remove-destination "$$(scripts/agent.sh)" $(RELEASE)/
 
 guest: build
 	@scripts/setup.sh guest
+
+card: guest
+	@scripts/setup.sh card
+
+demo-offload: card
+	@scripts/demo-offload.sh
 
 demo: guest
 	@scripts/bench.sh demo
 
 # ONLY="enclaves 6.16" runs only the boots that mention one of those words.
-test: guest
-	cargo test --release --locked --workspace
+test: card
+	cargo test --release --locked --workspace $(UNOPTIMISED)
 	@scripts/test.sh $(ONLY)
 
 # SUITES="switching latency" runs only those.

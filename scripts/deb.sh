@@ -30,9 +30,9 @@ cat >"$tree/DEBIAN/control" <<-CONTROL
 	Suggests: bpftool, bpftrace
 	Section: admin
 	Priority: optional
-	Description: live CPU scheduling policies for a stock Linux kernel
-	 Trimtab schedules tasks through sched_ext, by policies written in Rust that
-	 can be swapped without detaching. It needs Linux 6.16 or newer.
+	Description: live CPU and memory policies for a stock Linux kernel
+	 Trimtab schedules tasks, sizes containers and tiers memory, by policies written
+	 in Rust that can be swapped under load. Scheduling needs Linux 6.16 or newer.
 CONTROL
 package=$RELEASE/trimtab_${version}_$architecture.deb
 dpkg-deb --root-owner-group -Zgzip --build "$tree" "$package" >/dev/null

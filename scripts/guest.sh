@@ -19,16 +19,19 @@ usage() {
 		  --bin FILE        puts a file or folder in /usr/local/bin; repeatable
 		  --out FOLDER      receives what the command leaves in /host/out
 		  --systemd         boots systemd and runs the command as a service
+		  --card            adds a PCI device at 00:05.0 whose other end is an aarch64 guest that runs
+		                    trimtab-agent, and has power while the file /host/card exists
 		  --timeout SECS    prints the console and exits 124 after this long (default 600)
 	TEXT
 }
 
-kernel=6.18 cpus=2 memory=2G limit=600 append="" out="" icount="" systemd=""
+kernel=6.18 cpus=2 memory=2G limit=600 append="" out="" icount="" systemd="" card=""
 extra=() binaries=()
 while [ $# -gt 0 ]; do
 	case $1 in
 	--icount) icount=1 ;;
 	--systemd) systemd=1 ;;
+	--card) card=1 ;;
 	--kernel | --cpus | --memory | --device | --qemu | --append | --bin | --out | --timeout)
 		[ $# -ge 2 ] || die "$1 needs a value"
 		case $1 in
@@ -56,15 +59,22 @@ kernel_dir=$("$ROOT/scripts/guest/kernel.sh" "$kernel")
 disk=$("$ROOT/scripts/guest/rootfs.sh")
 
 work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
+trap 'kill $(jobs -p) 2>/dev/null || true; rm -rf "$work"' EXIT
 host=$work/host
 mkdir -p "$host/bin" "$host/out"
 cp "$ROOT/scripts/guest/init" "$kernel_dir/config" "$host/"
-for name in trimtab scx_trimtab trimtab-load trimtab-testbed; do
+for name in trimtab trimtab-agent scx_trimtab trimtab-load trimtab-testbed; do
 	[ ! -x "$RELEASE/$name" ] || binaries+=("$RELEASE/$name")
 done
 for file in "${binaries[@]}"; do cp -rL "$file" "$host/bin/"; done
 [ -z "$systemd" ] || touch "$host/systemd"
+if [ -n "$card" ]; then
+	"$ROOT/scripts/guest/card.sh"
+	truncate --size 1M "$work/region"
+	"$ROOT/scripts/guest/card.sh" "$work/region" "$host/card" </dev/null >>"$work/card" 2>&1 &
+	extra+=(-object "memory-backend-file,id=window,size=1M,share=on,mem-path=$work/region")
+	extra+=(-device "ivshmem-plain,memdev=window,addr=5")
+fi
 
 if [ $# -gt 0 ]; then
 	printf '%q ' exec "$@" >"$host/command"
@@ -97,6 +107,10 @@ timeout --foreground "$limit" qemu-system-x86_64 -nodefaults -no-reboot -display
 	-device virtio-serial -device virtconsole,chardev=terminal "${extra[@]}" || status=$?
 
 [ -z "$out" ] || { mkdir -p "$out" && cp -r "$host/out/." "$out/"; }
+if [ -n "$card" ] && ! grep -qsx 0 "$host/status"; then
+	echo "--- the card's console ---" >&2
+	tail -n 50 "$work/card" >&2
+fi
 if [ "$status" = 0 ] && [ -s "$host/status" ]; then
 	exit "$(cat "$host/status")"
 fi

@@ -38,7 +38,7 @@ put() {
 	done
 }
 
-put 755 bin/ "$RELEASE"/{trimtab,scx_trimtab}
+put 755 bin/ "$RELEASE"/{trimtab,scx_trimtab,trimtab-agent}
 put 644 lib/systemd/system/ "$made/trimtab.service"
 put 644 include/ "$ROOT/userspace/hint/include/trimtab_hint.h"
 put 644 share/man/man1/ "$made"/*.1

@@ -49,3 +49,9 @@ digest() { cat "$@" | sha256sum | cut -c1-12; }
 
 # QEMU 7.2 crashes a guest with several CPUs when a tracepoint is switched on.
 has_qemu() { qemu-system-x86_64 --version 2>/dev/null | grep -E 'version [1-9][0-9]\.' >/dev/null; }
+
+# Builds the program that holds the guest tests, and prints its path.
+guest_tests() {
+	(cd "$ROOT" && cargo test --release --workspace --test guest --no-run --message-format json-render-diagnostics) |
+		grep -oP '"executable":"\K[^"]*/guest-[^"]*'
+}

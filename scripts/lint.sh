@@ -8,6 +8,7 @@ cd "$ROOT"
 say "rustfmt, clang-format and shellcheck"
 cargo fmt --all --check
 cargo fmt --manifest-path examples/my-policy/Cargo.toml --check
+cargo fmt --manifest-path userspace/engine/fuzz/Cargo.toml --check
 git ls-files -z '*.c' '*.h' | xargs -0 clang-format-19 --dry-run -Werror
 git grep -lzE '^(#!.*sh|# shellcheck shell=.*)$' | xargs -0 shellcheck --external-sources
 say "clippy"

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what is missing on Debian 12 or 13. Elsewhere it lists what to install.
-# Usage: setup.sh PART...   where a part is build, guest, lint or bench.
+# Usage: setup.sh PART...   where a part is build, guest, card, lint or bench.
 
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
@@ -39,6 +39,11 @@ for part in "$@"; do
 		want dpkg-dev has dpkg-shlibdeps
 		want git has git
 		;;
+	card)
+		want qemu-system-arm has qemu-system-aarch64
+		want gcc-aarch64-linux-gnu has aarch64-linux-gnu-gcc
+		want libc6-dev-arm64-cross test -f /usr/aarch64-linux-gnu/lib/libc.a
+		;;
 	lint)
 		want clang-format-19 has clang-format-19
 		want shellcheck has shellcheck
@@ -46,7 +51,7 @@ for part in "$@"; do
 		cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
 		;;
 	bench) want gnuplot-nox has gnuplot ;;
-	*) die "there is no part '$part'; choose from build, guest, lint and bench" ;;
+	*) die "there is no part '$part'; choose from build, guest, card, lint and bench" ;;
 	esac
 done
 [ ${#missing[@]} -gt 0 ] || exit 0
@@ -66,13 +71,14 @@ apt_install() {
 say "Installing ${missing[*]}"
 as_root apt-get update -q >&2 || say "Some package lists could not be refreshed; going on"
 # Debian 12's own QEMU is too old. Backports are used only where they are asked for by name.
-if [ "$system" = debian-12 ] && [[ " ${missing[*]} " = *" qemu-system-x86 "* ]]; then
+mapfile -t qemu < <(printf '%s\n' "${missing[@]}" | grep '^qemu-system')
+if [ "$system" = debian-12 ] && [ ${#qemu[@]} -gt 0 ]; then
 	if ! apt-cache policy | grep 'n=bookworm-backports' >/dev/null; then
 		say "Adding bookworm-backports, for QEMU 10"
 		echo "deb [signed-by=$DEBIAN_KEYRING] $(debian_mirror) bookworm-backports main" |
 			as_root tee /etc/apt/sources.list.d/bookworm-backports.list >/dev/null
 		as_root apt-get update -q >&2 || true
 	fi
-	apt_install -t bookworm-backports qemu-system-x86
+	apt_install -t bookworm-backports "${qemu[@]}"
 fi
 apt_install "${missing[@]}"

@@ -10,8 +10,8 @@ files=$RELEASE/guest-files
 installed=$files-systemd
 rm -rf "$files" "$installed" && mkdir -p "$files" "$installed"
 
-cp "$(cargo test --release --workspace --test guest --no-run --message-format json-render-diagnostics |
-	grep -oP '"executable":"\K[^"]*/guest-[^"]*')" "$files/guest-tests"
+cp "$(guest_tests)" "$files/guest-tests"
+cp "$(scripts/agent.sh)" "$files/"
 cc -O2 -std=c11 -D_DEFAULT_SOURCE -Wall -Wextra -Werror -pedantic -Iuserspace/hint/include \
 	tests/hint-batch.c -o "$files/hint-batch"
 scripts/bpf-clang -g -O2 -Wall -Werror -target bpf -c tests/other-scheduler.bpf.c \
@@ -42,13 +42,13 @@ export CARGO_TARGET_DIR=${RELEASE%/release}
 say "Building and testing a copy of the example policy"
 cp -r trimtab/examples/my-policy .
 sed -i "s|path = \"[^\"]*\"|git = \"file://$work/trimtab\"|" my-policy/Cargo.toml
-(cd my-policy && cargo test --quiet --release >&2 && cargo build --quiet --release)
+(cd my-policy && export CARGO_PROFILE_RELEASE_OPT_LEVEL=1 && cargo test --quiet --release >&2 && cargo build --quiet --release)
 cp "$CARGO_TARGET_DIR/release/my-policy" "$files/"
 
 say "Running cargo install --git"
 BPF_CLANG=$ROOT/scripts/bpf-clang cargo install --quiet --locked --git "file://$work/trimtab" \
-	--root "$work/cargo" trimtab >&2
+	--config=profile.release.package.{trimtab,trimtab-host}.opt-level=0 --root "$work/cargo" trimtab >&2
 cp -r cargo/bin "$installed/by-cargo"
 # Installing moved the programs out of the build folder.
-(cd "$ROOT" && cargo build --quiet --release --workspace)
+(cd "$ROOT" && make --silent build >&2)
 echo "$files"

@@ -23,6 +23,7 @@ boots="\
 6.16|basics::|--cpus 1
 newest|basics::|--cpus 1
 6.18|systemd::|--cpus 2 --systemd
+6.18|offload::an_arm_guest|--cpus 1 --card
 6.18|large::|--cpus 2,maxcpus=512,sockets=256,cores=2
 6.16|basics:: faults::a_free|--cpus 4
 6.18|basics:: enclaves:: faults::|--cpus 4
@@ -37,7 +38,7 @@ newest|cgroups::weights_and swap::every|--cpus 2
 6.16|::kernels::|$tiered
 6.18|::kernels::|$tiered
 newest|::kernels::|$tiered
-6.18|policies::|--icount"
+6.18|policies:: offload:: --skip an_arm_guest|--icount"
 [ $# = 0 ] || boots=$(grep -F "${@/#/-e}" <<<"$boots") || die "no boot mentions $*"
 
 # Kernels and the disk are fetched while the rest is built.
@@ -46,6 +47,7 @@ trap 'rm -rf "$logs"' EXIT
 fetch() {
 	cut -d'|' -f1 <<<"$boots" | sort -u | xargs -n 1 "$ROOT/scripts/guest/kernel.sh"
 	"$ROOT/scripts/guest/rootfs.sh"
+	[[ $boots != *--card* ]] || "$ROOT/scripts/guest/card.sh"
 }
 fetch >/dev/null &
 files=$("$ROOT/scripts/test-files.sh")

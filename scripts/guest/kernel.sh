@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Fetches a stock Debian kernel into the cache and prints its folder.
-# Usage: kernel.sh SERIES, where SERIES is like 6.18, or "newest".
+# Usage: kernel.sh SERIES [arm64], where SERIES is like 6.18, or "newest". For arm64 it fetches only
+# the image, and a busybox to go with it.
 # The machine's own packages and apt lists are left alone.
 
 # shellcheck source=scripts/lib.sh
@@ -8,29 +9,31 @@
 
 series=${1:?usage: kernel.sh SERIES}
 [[ $series =~ ^([0-9]+\.[0-9]+|newest)$ ]] || die "'$series' is no kernel series; try 6.18 or newest"
-dir=$CACHE/kernels/$series
+architecture=${2:-amd64}
+dir=$CACHE/kernels/$series${2:+-$2}
 early=$ROOT/scripts/guest/initramfs-init
 initramfs=$dir/initramfs-$(digest "$early").cpio
 
 private_apt() {
 	"$1" -o Dir::Etc::sourcelist="$work/sources.list" -o Dir::Etc::sourceparts=/dev/null \
 		-o Dir::State::lists="$work/lists" -o Dir::State::status=/dev/null \
-		-o Dir::Cache="$work/cache" -o APT::Architectures=amd64 -o APT::Sandbox::User= "${@:2}"
+		-o Dir::Cache="$work/cache" -o APT::Architecture="$architecture" -o APT::Architectures="$architecture" \
+		-o APT::Sandbox::User= "${@:2}"
 }
 
 fetch() {
 	local suite image release packages deb
 	mkdir -p "$work/lists/partial" "$work/cache/archives/partial" "$work/tree" "$work/out/modules"
 	for suite in trixie trixie-backports; do
-		echo "deb [arch=amd64 signed-by=$DEBIAN_KEYRING] $(debian_mirror) $suite main"
+		echo "deb [arch=$architecture signed-by=$DEBIAN_KEYRING] $(debian_mirror) $suite main"
 	done >"$work/sources.list"
 	private_apt apt-get -qq update >&2
 
 	# Point releases come and go, so take the series' latest.
-	local wanted=${series//./\\.}
+	local wanted=${series//./\\.} flavour=${architecture/arm64/cloud-arm64}
 	[ "$series" != newest ] || wanted='[0-9]+\.[0-9]+'
 	image=$(private_apt apt-cache pkgnames linux-image- |
-		grep -E "^linux-image-$wanted(\.[0-9]+)?\+deb13(\.[0-9]+)?-amd64$" | sort -V | tail -n 1) ||
+		grep -E "^linux-image-$wanted(\.[0-9]+)?\+deb13(\.[0-9]+)?-${flavour}$" | sort -V | tail -n 1) ||
 		die "Debian 13 and its backports have no kernel of series $series"
 	release=${image#linux-image-}
 	say "Fetching Linux $release"
@@ -38,10 +41,16 @@ fetch() {
 	# Newer series split the image, the modules and the config into packages of their own.
 	mapfile -t packages < <(private_apt apt-cache depends "$image" |
 		sed -nE 's/^ *Depends: (linux-(binary|modules|base)-[0-9].*)/\1/p')
+	[ "$architecture" = amd64 ] || packages+=(busybox-static)
 	(cd "$work" && private_apt apt-get -qq download "$image" "${packages[@]}" >&2)
 	for deb in "$work"/*.deb; do dpkg -x "$deb" "$work/tree"; done
 
 	cp "$(find "$work/tree" -type f -name 'vmlinuz*' -print -quit)" "$work/out/vmlinuz"
+	if [ "$architecture" != amd64 ]; then
+		cp "$work/tree/usr/bin/busybox" "$work/out/"
+		mv "$work/out" "$dir"
+		return
+	fi
 	cp "$(find "$work/tree" -type f \( -name "config-$release" -o -name config \) -print -quit)" \
 		"$work/out/config"
 	mv "$(find "$work/tree" -type d -path "*/lib/modules/$release" -print -quit)" "$work/out/modules/"
@@ -67,13 +76,15 @@ make_initramfs() {
 	mv "$work/initramfs.cpio" "$initramfs"
 }
 
-lock_cache "kernel-$series"
-if [ ! -f "$initramfs" ]; then
-	mkdir -p "$CACHE/kernels"
-	work=$(mktemp -d "$CACHE/kernels/.work.XXXXXX")
-	trap 'rm -rf "$work"' EXIT
-	[ -d "$dir" ] || fetch
-	make_initramfs
+lock_cache "kernel-${dir##*/}"
+mkdir -p "$CACHE/kernels"
+work=$(mktemp -d "$CACHE/kernels/.work.XXXXXX")
+trap 'rm -rf "$work"' EXIT
+[ -d "$dir" ] || fetch
+if [ "$architecture" = amd64 ]; then
+	[ -f "$initramfs" ] || make_initramfs
+	ln -s "$(basename "$initramfs")" "$work/link"
+	# In one step, since another guest may be starting from it.
+	mv -T "$work/link" "$dir/initramfs"
 fi
-ln -sf "$(basename "$initramfs")" "$dir/initramfs"
 echo "$dir"

@@ -60,3 +60,10 @@ groups:
         annotations:
           summary: "{{ $labels.target }} on {{ $labels.instance }} keeps needing its demoted pages back"
           description: "A longer epoch demotes less."
+      - alert: TrimtabAgentLost
+        expr: trimtab_link_connected == 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} runs its own policies, for want of an agent"
+          description: "`trimtab status` says why the last was lost."

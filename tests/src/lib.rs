@@ -8,5 +8,6 @@ pub mod guest;
 pub mod limits;
 pub mod load;
 pub mod memtier;
+pub mod offload;
 pub mod puppets;
 pub mod trace;

@@ -5,6 +5,7 @@ mod daemon;
 mod latency;
 mod limits;
 mod members;
+mod offload;
 mod switching;
 mod tiering;
 
@@ -41,6 +42,8 @@ enum Suite {
     Pages,
     /// Tiering memcached under skewed reads.
     Store,
+    /// Policies on an agent, behind a bus with Wave's costs.
+    Offload,
     /// A short tour.
     Demo,
 }
@@ -65,6 +68,7 @@ pub fn run(args: &Args) {
             Suite::Batches => tiering::batches(),
             Suite::Pages => tiering::pages(),
             Suite::Store => tiering::store(),
+            Suite::Offload => offload::run(),
             Suite::Demo => latency::demo(),
         }
     }

@@ -9,6 +9,7 @@ mod faults;
 mod large;
 mod limits;
 mod memtier;
+mod offload;
 mod old_kernel;
 mod outside;
 mod policies;

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use serde::{Deserialize, Serialize};
+use trimtab_link::window::Spec;
 use trimtab_policy::Span;
 
 use crate::choice::Setting;
@@ -115,6 +116,9 @@ pub struct Run {
     /// A parameter of the top-level scheduling policy; repeatable
     #[arg(long, value_name = "KEY=VALUE")]
     pub set: Vec<Setting>,
+    /// Run the policies on the trimtab-agent at the other end of file:PATH or pci:ADDRESS
+    #[arg(long, value_name = "SPEC")]
+    pub link: Option<Spec>,
     /// Start the policies and report what they would do, but change no schedule, limit or page
     #[arg(long)]
     pub observe: bool,

@@ -11,7 +11,7 @@ use toml::Spanned;
 use trimtab_policy::{Pattern, did_you_mean};
 
 use crate::args::Run;
-use crate::{Catalogue, limits, memtier, sched};
+use crate::{Catalogue, limits, memtier, offload, sched};
 
 pub const DEFAULT_PATH: &str = "/etc/trimtab/trimtab.toml";
 const VERSION: u32 = 1;
@@ -27,6 +27,8 @@ pub struct Config {
     pub limits: Option<limits::Config>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memtier: Option<memtier::Config>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub link: Option<offload::Config>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub metrics: Option<Metrics>,
 }
@@ -51,6 +53,7 @@ struct Written {
     sched: Option<sched::Written>,
     limits: Option<limits::Written>,
     memtier: Option<memtier::Written>,
+    link: Option<offload::Written>,
     metrics: Option<Metrics>,
 }
 
@@ -138,7 +141,8 @@ impl Config {
             written.limits.map(|limits| limits.check(folder, catalogue.limits)).transpose()?;
         let memtier =
             written.memtier.map(|memtier| memtier.check(folder, catalogue.memtier)).transpose()?;
-        Ok(Self { version: VERSION, sched, limits, memtier, metrics: written.metrics })
+        let link = written.link.map(offload::Written::check).transpose()?;
+        Ok(Self { version: VERSION, sched, limits, memtier, link, metrics: written.metrics })
     }
 
     /// Whether it names no subsystem.
@@ -199,6 +203,9 @@ impl Config {
             Some(path) => Self::read(path, catalogue)?,
             None => Self::from_bytes(b"[sched]", Path::new(DEFAULT_PATH), catalogue)?,
         };
+        if let Some(region) = &run.link {
+            config.link = Some(offload::Config::overridden(config.link, region));
+        }
         if run.sched.is_some() || !run.set.is_empty() {
             config.sched.get_or_insert_with(|| sched::Config::new(catalogue)).override_policy(
                 run.sched.as_deref(),

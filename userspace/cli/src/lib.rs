@@ -14,6 +14,7 @@ mod daemon;
 mod limits;
 mod memtier;
 mod metrics;
+mod offload;
 mod sched;
 mod scx;
 mod status;

@@ -225,6 +225,7 @@ mod tests {
             sched: Some(sched),
             limits: Some(Default::default()),
             memtier: Some(memtier),
+            link: Some(Default::default()),
             ..Status::default()
         })
         .unwrap();

@@ -6,6 +6,7 @@ use trimtab_policy::Span;
 use crate::limits::LimitsStatus;
 use crate::memtier::MemtierStatus;
 use crate::metrics::{Sample, Samples};
+use crate::offload::LinkStatus;
 use crate::sched::SchedStatus;
 use crate::text::Table;
 
@@ -22,6 +23,8 @@ pub struct Status {
     pub limits: Option<LimitsStatus>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memtier: Option<MemtierStatus>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub link: Option<LinkStatus>,
 }
 
 impl Status {
@@ -30,7 +33,8 @@ impl Status {
         let sched = self.sched.as_ref().map(|status| status as &dyn Report);
         let limits = self.limits.as_ref().map(|status| status as &dyn Report);
         let memtier = self.memtier.as_ref().map(|status| status as &dyn Report);
-        [sched, limits, memtier].into_iter().flatten().collect()
+        let link = self.link.as_ref().map(|status| status as &dyn Report);
+        [link, sched, limits, memtier].into_iter().flatten().collect()
     }
 }
 
@@ -40,6 +44,8 @@ impl Status {
 pub enum EngineKind {
     /// A policy on this host, in the daemon or in a process of its own.
     Local,
+    /// A policy on an agent.
+    Remote,
     /// No policy.
     #[default]
     Fallback,
@@ -65,7 +71,8 @@ impl PolicyStatus {
         let fallback = cause
             .map_or(String::new(), |cause| format!(", with the host covering for it: {cause}"));
         let observing = if self.observing { ", observing only" } else { "" };
-        format!("{}{program}{observing}{fallback}", self.policy)
+        let remote = if self.engine == EngineKind::Remote { ", on the agent" } else { "" };
+        format!("{}{program}{remote}{observing}{fallback}", self.policy)
     }
 
     pub fn sample(&self, samples: &mut Samples) {

@@ -1,15 +1,18 @@
-//! Runs the policies of every subsystem: in the daemon, in a process of their own, or over a
-//! recording. A policy outside Trimtab's tree needs only [`serve`].
+//! Runs the policies of every subsystem: in the daemon, in a process of their own, on an agent,
+//! or over a recording. A policy outside Trimtab's tree needs only [`serve`].
 
 #![forbid(unsafe_code)]
 
+mod agent;
 mod local;
 mod process;
 pub mod recording;
+pub mod remote;
 
 use trimtab_link::{Link, Step};
 use trimtab_policy::{Decisions, Subsystem};
 
+pub use agent::Engines;
 pub use local::Local;
 pub use process::{Handle, Process, serve};
 

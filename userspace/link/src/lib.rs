@@ -3,10 +3,11 @@
 //! The host keeps the only clock and sends the time with each batch, and a batch is plain data.
 //! So the engine works the same whether its link is a function call, a socket or a PCI window.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 pub mod frame;
 pub mod stream;
+pub mod window;
 
 use serde::{Deserialize, Serialize};
 use trimtab_policy::{Decisions, Subsystem, Time};

@@ -17,7 +17,7 @@ fn the_guardian_restores_for_a_daemon_that_is_stopped_or_killed() {
     let app = App::new(["a", "b"]);
     let [a, b] = &app.members;
     let daemon = Daemon::with_config(&config(1.0, 512, ""));
-    sh("pkill -KILL -x tt-guardian").ok();
+    wait_until("a guardian to kill", || sh("pkill -KILL -x tt-guardian -r S,R").code == Some(0));
     wait_until("another guardian", || daemon.log().contains("starting another"));
     for signal in [Signal::STOP, Signal::KILL] {
         let mut member = a.allocator("300");
@@ -45,6 +45,7 @@ fn a_torn_journal_is_undone_by_restore_or_by_the_next_start() {
     for by_restart in [false, true] {
         let mut daemon = Daemon::with_config(&config(1.0, 512, ""));
         app.await_shrunk();
+        wait_until("the guardian", || sh("pgrep -x tt-guardian -r S").code == Some(0));
         daemon.process.signal(Signal::STOP);
         sh("pkill -KILL -x tt-guardian").ok();
         daemon.process.signal(Signal::KILL);

@@ -31,8 +31,8 @@ fn services_stay_managed_across_restarts_and_reloads_of_systemd() {
     await_warning("has its cpu.max from someone else");
     assert_eq!(status()["failed_writes"], 0);
 
-    // This kills the guardian too, which leaves it to the unit.
-    sh("systemctl kill --signal KILL trimtab; systemctl stop trimtab").ok();
+    // With the guardian killed too, it is left to the unit.
+    sh("pkill -STOP -x trimtab && pkill -KILL -x tt-guardian && pkill -KILL -x trimtab; systemctl stop trimtab").ok();
     wait_until("the units' own values", || web.cpu_limit() == 0.8);
     assert_eq!([db.get("cpu.max"), db.get("memory.high")], ["60000 100000", "max"]);
     sh("systemctl stop shop-web shop-db && dpkg -r trimtab && rm /etc/trimtab/trimtab.toml").ok();

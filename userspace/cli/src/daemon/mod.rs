@@ -27,6 +27,7 @@ use crate::args::{Run, Subsystem};
 use crate::choice::Choice;
 use crate::config::Config;
 use crate::metrics::Endpoint;
+use crate::offload::Offload;
 use crate::sched::SchedService;
 use crate::status::Status;
 
@@ -70,6 +71,8 @@ pub trait Service {
     fn abandon(&mut self);
     /// Starts, changes or stops the subsystem, once every service has prepared this config.
     fn apply(&mut self, config: &Config) -> Result<()>;
+    /// Starts anew each policy that is not where it should be, now that an agent has come or gone.
+    fn relocate(&mut self) -> Result<()>;
     /// Readable when [`Self::tend`] has work.
     fn doorbell(&self) -> Option<OwnedFd>;
     /// Does its chores, and says when it next has some. An error ends the daemon.
@@ -120,6 +123,7 @@ pub struct Daemon {
     services: Services,
     /// For each, why the host cannot run it although the config names it.
     lacks: Vec<Option<String>>,
+    offload: Offload,
     run: Run,
     catalogue: Catalogue,
     desk: Desk,
@@ -167,14 +171,17 @@ impl Daemon {
                 });
             }
         })?;
+        let told = desk.clone();
+        let offload = Offload::open(config.link.as_ref(), move || told.post(Self::relocate))?;
         let services = Services {
-            limits: Stationed::new(catalogue.limits, mode),
-            memtier: Stationed::new(catalogue.memtier, mode),
-            sched: SchedService::new(catalogue, mode, hints),
+            limits: Stationed::new(catalogue.limits, mode, offload.clone()),
+            memtier: Stationed::new(catalogue.memtier, mode, offload.clone()),
+            sched: SchedService::new(catalogue, mode, offload.clone(), hints),
         };
         let mut daemon = Self {
             services,
             lacks: Vec::new(),
+            offload,
             run,
             catalogue,
             desk,
@@ -186,6 +193,7 @@ impl Daemon {
             _sockets: sockets,
         };
         daemon.configure(config)?;
+        daemon.offload.invite();
         tell_systemd(&[NotifyState::Ready]);
         Ok(daemon)
     }
@@ -254,6 +262,10 @@ impl Daemon {
     }
 
     fn configure(&mut self, mut config: Config) -> Result<()> {
+        anyhow::ensure!(
+            config.link.as_ref() == self.offload.config(),
+            "[link] cannot change while Trimtab runs; restart it"
+        );
         let lacks = self.screen(&mut config)?;
         let (config, desk) = (&config, self.desk());
         let wanted = config.metrics.map(|metrics| metrics.listen);
@@ -298,6 +310,12 @@ impl Daemon {
         result
     }
 
+    fn relocate(&mut self) {
+        for cause in self.services.iter_mut().filter_map(|service| service.relocate().err()) {
+            error!("link: cannot move a policy: {}", crate::text::plain(&format!("{cause:#}")));
+        }
+    }
+
     fn service(&mut self, subsystem: Subsystem) -> &mut dyn Service {
         self.services.iter_mut().nth(subsystem as usize).expect("each subsystem has a service")
     }
@@ -309,6 +327,7 @@ impl Daemon {
             failures: self.failures(),
             ..Status::default()
         };
+        self.offload.report(&mut status);
         self.services.iter().for_each(|service| service.report(&mut status));
         status
     }

@@ -15,12 +15,14 @@ use trimtab_policy::{Entry, Span, Subsystem, Time};
 use super::{Mode, Note, Service};
 use crate::choice::Choice;
 use crate::config::Config;
+use crate::offload::{Channel, Offload, Placement};
 use crate::status::{EngineKind, PolicyStatus, Status};
 use crate::trial::{Program, Tried};
 
 /// What such a subsystem supplies: its section of the config.
 pub trait Section: Clone + PartialEq + 'static {
     type Mechanism: Mechanism;
+    const CHANNEL: Channel;
 
     fn of(config: &mut Config) -> &mut Option<Self>;
     fn choice(&self) -> &Choice;
@@ -46,23 +48,32 @@ struct Running<C: Section> {
     choice: Choice,
     name: String,
     program: Program,
+    offload: Offload,
+    placement: Placement,
 }
 
 pub struct Stationed<C: Section> {
     catalogue: &'static [Entry<Of<C>>],
     observe: bool,
+    offload: Offload,
     running: Option<Running<C>>,
     prepared: Option<Prepared<C>>,
 }
 
 impl<C: Section> Running<C> {
-    fn start(&mut self, tried: Tried<Of<C>>, recording: Option<SyncSender<Vec<u8>>>) -> Result<()> {
-        let Tried { name, mut driver, program, .. } = tried;
+    fn start(
+        &mut self,
+        choice: &Choice,
+        tried: Tried<Of<C>>,
+        recording: Option<SyncSender<Vec<u8>>>,
+    ) -> Result<()> {
+        let Tried { name, driver, program, .. } = tried;
+        let mut port = self.station.open(&name);
+        let (mut driver, placement) = self.offload.place(driver, choice, C::CHANNEL);
         if let Some(frames) = recording {
             driver = Box::new(Recorder::new(driver, frames));
         }
-        let mut port = self.station.open(&name);
-        (self.name, self.program) = (name, program);
+        (self.name, self.program, self.placement) = (name, program, placement);
         let engine = move || trimtab_engine::run(&mut port, &mut *driver);
         std::thread::Builder::new().name("trimtab-engine".into()).spawn(engine)?;
         self.station.await_start().with_context(|| self.name.clone())
@@ -72,8 +83,8 @@ impl<C: Section> Running<C> {
 impl<C: Section> Stationed<C> {
     const NAME: &str = <Of<C>>::NAME;
 
-    pub fn new(catalogue: &'static [Entry<Of<C>>], mode: Mode) -> Self {
-        Self { catalogue, observe: mode == Mode::Observe, running: None, prepared: None }
+    pub fn new(catalogue: &'static [Entry<Of<C>>], mode: Mode, offload: Offload) -> Self {
+        Self { catalogue, observe: mode == Mode::Observe, offload, running: None, prepared: None }
     }
 
     fn locate(&mut self, enclave: Option<&str>) -> Result<&mut Running<C>> {
@@ -103,10 +114,12 @@ impl<C: Section> Stationed<C> {
     ) -> Result<Choice> {
         let catalogue = self.catalogue;
         let running = self.locate(None)?;
-        if let Err(refusal) = running.start(tried, recording) {
+        if let Err(refusal) = running.start(choice, tried, recording) {
             let old = (!running.choice.policy.is_empty())
                 .then(|| Tried::new(&running.choice, catalogue, Vec::new()));
-            if let Some(Err(cause)) = old.map(|old| running.start(old?, None)) {
+            if let Some(Err(cause)) =
+                old.map(|old| running.start(&running.choice.clone(), old?, None))
+            {
                 error!("cannot bring the earlier policy back: {cause:#}");
             }
             return Err(refusal);
@@ -157,9 +170,15 @@ impl<C: Section> Service for Stationed<C> {
             return Ok(());
         };
         if let Some(mechanism) = mechanism {
-            let (choice, name, program) = Default::default();
-            self.running =
-                Some(Running { station: Station::start(mechanism)?, choice, name, program });
+            let (choice, name, program, placement) = Default::default();
+            self.running = Some(Running {
+                station: Station::start(mechanism)?,
+                choice,
+                name,
+                program,
+                offload: self.offload.clone(),
+                placement,
+            });
         }
         let verb = if self.observe { "would run" } else { "runs" };
         let running = self.locate(None)?;
@@ -169,6 +188,13 @@ impl<C: Section> Service for Stationed<C> {
             info!("{} {verb} {}", Self::NAME, section.choice().policy);
         }
         configured
+    }
+
+    fn relocate(&mut self) -> Result<()> {
+        let misplaced =
+            self.running.as_ref().filter(|running| self.offload.is_misplaced(&running.placement));
+        let Some(choice) = misplaced.map(|running| running.choice.clone()) else { return Ok(()) };
+        self.replace(&choice, self.try_out(&choice)?, None).map(drop)
     }
 
     fn doorbell(&self) -> Option<OwnedFd> {
@@ -185,13 +211,14 @@ impl<C: Section> Service for Stationed<C> {
     }
 
     fn report(&self, status: &mut Status) {
-        let Some(Running { station, choice, name, .. }) = &self.running else { return };
+        let Some(Running { station, choice, name, placement, .. }) = &self.running else { return };
+        placement.report(name, status);
         station.look(|mechanism, standing| {
             let policy = PolicyStatus {
                 policy: name.clone(),
                 program: choice.is_program().then(|| choice.policy.clone()),
                 params: choice.params.clone(),
-                engine: if standing.fallback { EngineKind::Fallback } else { EngineKind::Local },
+                engine: if standing.fallback { EngineKind::Fallback } else { placement.engine() },
                 fallbacks: standing.fallbacks,
                 last_fallback: standing.last_fallback.clone(),
                 observing: self.observe,

@@ -13,10 +13,12 @@ pub use report::LimitsStatus;
 
 use crate::choice::Choice;
 use crate::daemon::Section;
+use crate::offload::Channel;
 use crate::status::{PolicyStatus, Status};
 
 impl Section for Config {
     type Mechanism = Limiter;
+    const CHANNEL: Channel = Channel::Limits;
 
     fn of(config: &mut crate::config::Config) -> &mut Option<Self> {
         &mut config.limits

@@ -14,10 +14,12 @@ pub use report::MemtierStatus;
 
 use crate::choice::Choice;
 use crate::daemon::Section;
+use crate::offload::Channel;
 use crate::status::{PolicyStatus, Status};
 
 impl Section for Config {
     type Mechanism = Tierer;
+    const CHANNEL: Channel = Channel::Memtier;
 
     fn of(config: &mut crate::config::Config) -> &mut Option<Self> {
         &mut config.memtier

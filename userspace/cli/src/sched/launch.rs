@@ -13,11 +13,13 @@ use trimtab_policy::sched::{Cpu, Decision, Event, Plan, PlanError, Sched};
 
 use crate::Catalogue;
 use crate::choice::Choice;
+use crate::offload::{Channel, Offload, Placement};
 use crate::trial::{PATIENCE, Program, Tried};
 
 /// A policy that has answered a briefing with a valid plan.
 pub struct Candidate {
     name: String,
+    choice: Choice,
     pub plan: Plan,
     driver: Box<dyn Driver<Sched>>,
     program: Program,
@@ -28,6 +30,7 @@ pub struct Running {
     pub name: String,
     pub first_plan: Plan,
     pub program: Program,
+    pub placement: Placement,
 }
 
 impl Candidate {
@@ -41,21 +44,25 @@ impl Candidate {
             _ => Err(PlanError::Missing),
         };
         let plan = plan.with_context(|| choice.policy.clone())?;
-        Ok(Self { name, plan, driver, program })
+        Ok(Self { name, choice: choice.clone(), plan, driver, program })
     }
 
     /// Makes it the enclave's policy, on a thread of its own. With no enclave it is only noted.
     pub fn start(
         self,
         enclave: Option<&Arc<Enclave>>,
+        (offload, channel): (&Offload, Channel),
         recording: Option<SyncSender<Vec<u8>>>,
     ) -> Result<Running> {
-        let Self { name, plan, mut driver, program } = self;
-        if let Some(enclave) = enclave {
+        let Self { name, choice, plan, driver, program } = self;
+        // The old engine is closed before it loses its channel, or it would count that as a fault.
+        let session =
+            enclave.map(|enclave| enclave.open(&name, recording.is_some())).transpose()?;
+        let (mut driver, placement) = offload.place(driver, &choice, channel);
+        if let Some((enclave, mut session)) = enclave.zip(session) {
             if let Some(process) = program.handle().cloned() {
                 driver = Box::new(Favoured { driver, process, enclave: Arc::clone(enclave) });
             }
-            let mut session = enclave.open(&name, recording.is_some())?;
             if let Some(frames) = recording {
                 driver = Box::new(Recorder::new(driver, frames));
             }
@@ -63,7 +70,7 @@ impl Candidate {
             std::thread::Builder::new().name("trimtab-sched".into()).spawn(engine)?;
             enclave.await_start(PATIENCE).with_context(|| name.clone())?;
         }
-        Ok(Running { name, first_plan: plan, program })
+        Ok(Running { name, first_plan: plan, program, placement })
     }
 }
 

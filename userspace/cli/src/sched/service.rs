@@ -20,12 +20,14 @@ use super::report::{EnclaveStatus, SchedStatus, State};
 use crate::Catalogue;
 use crate::choice::Choice;
 use crate::daemon::{Mode, Note, Service};
+use crate::offload::{Channel, Offload};
 use crate::status::{EngineKind, Status};
 use crate::trial::PATIENCE;
 
 pub struct SchedService {
     catalogue: Catalogue,
     mode: Mode,
+    offload: Offload,
     /// What is running, swaps included. `None` while the subsystem is off.
     config: Option<Config>,
     /// What a reload has checked and will apply, with a candidate wherever the policy must restart.
@@ -45,10 +47,16 @@ pub struct SchedService {
 }
 
 impl SchedService {
-    pub fn new(catalogue: Catalogue, mode: Mode, hint_socket: Option<UnixListener>) -> Self {
+    pub fn new(
+        catalogue: Catalogue,
+        mode: Mode,
+        offload: Offload,
+        hint_socket: Option<UnixListener>,
+    ) -> Self {
         Self {
             catalogue,
             mode,
+            offload,
             config: None,
             prepared: Vec::new(),
             scheduler: None,
@@ -93,7 +101,11 @@ impl SchedService {
         if let (true, Err(error)) = (names_cgroups || index > 0, Cgroup::root()) {
             warn!("rules that name cgroups match nothing: {error}");
         }
-        self.policies[index] = Some(candidate.start(self.enclave(index), recording)?);
+        self.policies[index] = Some(candidate.start(
+            self.enclave(index),
+            (&self.offload, Channel::Enclave(index)),
+            recording,
+        )?);
         Ok(())
     }
 
@@ -221,11 +233,8 @@ impl SchedService {
             policy: running.map_or(&choice.policy, |running| &running.name).clone(),
             program: choice.is_program().then(|| choice.policy.clone()),
             params: choice.params.clone(),
-            engine: if running.is_some() && !enclave.is_some_and(|enclave| enclave.is_fallback()) {
-                EngineKind::Local
-            } else {
-                EngineKind::Fallback
-            },
+            engine: (running.filter(|_| !enclave.is_some_and(|enclave| enclave.is_fallback())))
+                .map_or(EngineKind::Fallback, |running| running.placement.engine()),
             stats: enclave.map(|enclave| enclave.stats()).or_else(planned).unwrap_or_default(),
         }
     }
@@ -308,6 +317,25 @@ impl Service for SchedService {
         result
     }
 
+    fn relocate(&mut self) -> Result<()> {
+        let Some(config) = self.config.clone().filter(|_| self.scheduler.is_some()) else {
+            return Ok(());
+        };
+        let mut result = Ok(());
+        for (index, (_, choice)) in config.choices().into_iter().enumerate() {
+            let lost = !choice.is_program()
+                && self.enclave(index).is_some_and(|enclave| enclave.is_fallback());
+            if lost
+                || self.policies[index]
+                    .as_ref()
+                    .is_some_and(|running| self.offload.is_misplaced(&running.placement))
+            {
+                result = result.and(self.replace(&config, index, choice, None));
+            }
+        }
+        result
+    }
+
     fn doorbell(&self) -> Option<OwnedFd> {
         self.scheduler.as_ref()?.notices().as_fd().try_clone_to_owned().ok()
     }
@@ -355,6 +383,10 @@ impl Service for SchedService {
         let enclaves: Vec<EnclaveStatus> = parts.collect();
         enclaves.iter().for_each(|enclave| top.stats.transactions.add(&enclave.stats.transactions));
 
+        self.policies
+            .iter()
+            .flatten()
+            .for_each(|running| running.placement.report(&running.name, status));
         let attached = self.scheduler.as_ref().is_some_and(|scheduler| scheduler.exit().is_none())
             && probe::sched_ext_enabled();
         if !attached && self.mode != Mode::Observe {

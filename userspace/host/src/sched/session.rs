@@ -22,6 +22,8 @@ use crate::{Backoff, Result, lock, now};
 const WATCH_INTERVAL: Span = Span::millis(2);
 /// A policy that asks to run again at once still lets others run, though its thread is favoured.
 const LEAST_PAUSE: Span = Span::micros(20);
+/// A plan is dear to put in force, so a step's further ones are refused unread.
+const PLANS_PER_STEP: u32 = 8;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
@@ -186,10 +188,11 @@ impl Session {
         now: Time,
     ) -> std::result::Result<(), PlanError> {
         let enclave = &*self.enclave;
-        let mut kicks = None;
+        let (mut kicks, mut plans) = (None, 0..PLANS_PER_STEP);
         for (index, decision) in decisions.iter().enumerate() {
             let first = self.phase == Phase::Starting;
             match decision {
+                Decision::Plan(_) if plans.next().is_none() => state.plans_refused += 1,
                 Decision::Plan(plan) => match enclave.commit(state, plan, first, now) {
                     Ok(unheard) if unheard => self.phase = Phase::Listing,
                     Ok(_) if first => self.phase = Phase::Running,
@@ -264,7 +267,7 @@ impl Link<Sched> for Session {
                 }
                 Phase::Running => self.wake,
             };
-            if until != Some(Time(0)) {
+            if !matches!(self.phase, Phase::Starting | Phase::Listing | Phase::Resting(Time(0))) {
                 self.inbox.wait(&enclave, until.map(|until| (until - now()).max(LEAST_PAUSE)));
             }
 

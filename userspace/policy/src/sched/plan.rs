@@ -8,6 +8,7 @@ use crate::{CpuSet, Patterns, Span};
 
 /// The most classes in a plan.
 pub const MAX_CLASSES: usize = 8;
+const MAX_PATTERNS: usize = 1024;
 
 /// The slices that the host accepts. Below this range a CPU would do little but switch.
 pub const SLICE_RANGE: RangeInclusive<Span> = Span::micros(10)..=Span::millis(100);
@@ -158,6 +159,11 @@ impl Plan {
         {
             return Err(PlanError::Classes);
         }
+        let patterns =
+            self.classes.iter().map(|class| class.cgroups.0.len() + class.claimants.0.len());
+        if patterns.sum::<usize>() + self.tenants.0.len() > MAX_PATTERNS {
+            return Err(PlanError::Patterns);
+        }
         for (index, class) in self.classes.iter().enumerate() {
             let earlier = &self.classes[..index];
             let plain = class
@@ -168,7 +174,7 @@ impl Plan {
                 || !(1..=15).contains(&class.name.len())
                 || earlier.iter().any(|other| other.name == class.name)
             {
-                return Err(PlanError::Name(class.name.clone()));
+                return Err(PlanError::Name(class.name.chars().take(40).collect()));
             }
             within("slice", class.slice, &SLICE_RANGE)?;
             match class.order {
@@ -232,6 +238,9 @@ pub enum PlanError {
     /// The kernel could not take the plan.
     #[error("the kernel did not take the plan: {0}")]
     Kernel(String),
+    /// Matching them would take too long.
+    #[error("a plan can have at most {MAX_PATTERNS} cgroup patterns")]
+    Patterns,
 }
 
 #[cfg(test)]
