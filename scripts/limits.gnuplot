@@ -7,6 +7,7 @@ set yrange [0:*]
 do for [column in "2 4"] {
     set ylabel (column eq "2" ? "CPUs" : "MiB")
     plot data index 4 using 1:(column(0 + column)) with filledcurves x1 lc "#d8d8d8" title "use", \
-        for [block = 1:4] data index block using 1:(column(1 + column)) with steps lw 2 \
+        for [block = 1:4] data index block using 1:(column(1 + column)) with steps \
+        lw (block == 3 ? 1 : 2) lc rgb word("#009e73 #56b4e9 #e69f00 #b2182b", block) \
         title word("static percentile escra headroom", block)
 }

@@ -42,7 +42,7 @@ export CARGO_TARGET_DIR=${RELEASE%/release}
 say "Building and testing a copy of the example policy"
 cp -r trimtab/examples/my-policy .
 sed -i "s|path = \"[^\"]*\"|git = \"file://$work/trimtab\"|" my-policy/Cargo.toml
-(cd my-policy && export CARGO_PROFILE_RELEASE_OPT_LEVEL=1 && cargo test --quiet --release >&2 && cargo build --quiet --release)
+(cd my-policy && cargo test --quiet --release >&2 && cargo build --quiet --release)
 cp "$CARGO_TARGET_DIR/release/my-policy" "$files/"
 
 say "Running cargo install --git"

@@ -98,8 +98,10 @@ int trimtab_enlist(struct tt_enlist_args *args)
 	if (!p)
 		return -ESRCH;
 	t = bpf_task_storage_get(&sched_tasks, p, 0, BPF_LOCAL_STORAGE_GET_F_CREATE);
-	if (!args->pid)
+	if (!args->pid) {
 		own_process = p->tgid;
+		own_priority = p->static_prio;
+	}
 	if (t) {
 		t->own = args->own;
 		t->cgroup = 0;

@@ -147,6 +147,9 @@ static __always_inline bool is_cpu_kthread(struct task_struct *p)
 	return (p->flags & PF_KTHREAD) && p->nr_cpus_allowed == 1;
 }
 
+/* Of the daemon's first thread. */
+s32 own_priority;
+
 /* Fills in the route of a task that is on r->cpu. */
 __noinline int find_route(struct task_struct *p __arg_trusted, struct task_state *t __arg_nonnull,
 			  struct task_route *r __arg_nonnull, u64 now)
@@ -164,6 +167,10 @@ __noinline int find_route(struct task_struct *p __arg_trusted, struct task_state
 	r->lane = OWN_LANE;
 	r->queue = CPU_QUEUES + r->cpu;
 	r->class = 0;
+	/* A thread of ours that has been made nicer hangs or does bulk work, and stops running
+	 * first. */
+	if (unlikely(t->own) && p->static_prio > own_priority)
+		t->own = false;
 	if (!plan || !g || t->own || is_cpu_kthread(p))
 		return 0;
 	r->class = class_for(p, t, plan);

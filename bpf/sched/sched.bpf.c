@@ -434,18 +434,6 @@ s32 BPF_STRUCT_OPS_SLEEPABLE(trimtab_init_task, struct task_struct *p,
 	return 0;
 }
 
-/* A thread of ours that is nicer than its process hangs or does bulk work, and does not run first.
- */
-void BPF_STRUCT_OPS(trimtab_set_weight, struct task_struct *p, u32 weight)
-{
-	struct task_state *t = p->tgid == own_process ? task_of(p) : NULL;
-
-	if (t) {
-		t->own = p->static_prio <= BPF_CORE_READ(p, group_leader, static_prio);
-		t->cgroup = 0;
-	}
-}
-
 s32 BPF_STRUCT_OPS_SLEEPABLE(trimtab_cgroup_init, struct cgroup *cgroup,
 			     struct scx_cgroup_init_args *args)
 {
@@ -515,7 +503,7 @@ SCX_OPS_DEFINE(trimtab_ops, .select_cpu = (void *)trimtab_select_cpu,
 	       .enqueue = (void *)trimtab_enqueue, .dispatch = (void *)trimtab_dispatch,
 	       .running = (void *)trimtab_running, .stopping = (void *)trimtab_stopping,
 	       .disable = (void *)trimtab_disable, .yield = (void *)trimtab_yield,
-	       .cpu_release = (void *)trimtab_cpu_release, .set_weight = (void *)trimtab_set_weight,
+	       .cpu_release = (void *)trimtab_cpu_release,
 	       .set_cpumask = (void *)trimtab_set_cpumask,
 	       .cgroup_move = (void *)trimtab_cgroup_move, .init_task = (void *)trimtab_init_task,
 	       .cgroup_init = (void *)trimtab_cgroup_init,

@@ -177,7 +177,7 @@ pub fn store() {
     write("/sys/kernel/mm/transparent_hugepage/enabled", "madvise");
     let heading = ["Tierer", "Saved, %", "Refaults/s", "Keys a busy second", "CPU, %", "Settled"];
     let table = Table::new(
-        "memcached with 400,000 values of 1 kB, read at 10,000 keys a second. Instruction-counted.",
+        "memcached with 200,000 values of 1 kB, read at 4,000 keys a second. Instruction-counted.",
         &heading,
     );
     for tierer in TIERERS {
@@ -186,13 +186,13 @@ pub fn store() {
             "memcached -u root -t 1 -m 600 -o no_lru_crawler,no_lru_maintainer -s {CACHE_SOCKET}"
         )));
         wait_until("memcached", || std::os::unix::net::UnixStream::connect(CACHE_SOCKET).is_ok());
-        let mut client = Client::fill(400_000);
+        let mut client = Client::fill(200_000);
         client.get();
         let before = db.mib("memory.current");
         let cells = tiered_by(tierer, server.pid(), || {
             let mut read_for = |epochs: u64| {
                 let (mut keys, mut busy, start) = (0, 0, now());
-                for due in (start..start + epochs * EPOCH_NS).step_by(10_000_000) {
+                for due in (start..start + epochs * EPOCH_NS).step_by(25_000_000) {
                     sleep_until(due);
                     let began = now();
                     keys += client.get();
@@ -201,9 +201,9 @@ pub fn store() {
                 keys as f64 * 1e9 / busy as f64
             };
             let start = Totals::read(&db);
-            read_for(EPOCHS - 2);
+            read_for(3);
             let settled = Totals::read(&db);
-            let (throughput, end) = (read_for(2), Totals::read(&db));
+            let (throughput, end) = (read_for(1), Totals::read(&db));
             let refaults = (end.refaults - settled.refaults) * 1e9 / (end.at - settled.at) as f64;
             vec![
                 saved(&db, before),

@@ -5,4 +5,6 @@
 #[path = "../tests/hostile/mod.rs"]
 mod hostile;
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = hostile::read_answers(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    hostile::read_answers(bytes);
+});

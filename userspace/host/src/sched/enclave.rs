@@ -264,9 +264,9 @@ impl Enclave {
     pub(super) fn demote(&self, owner: &mut Owner, demoted: bool) {
         owner.demoted = demoted;
         if let Some(thread) = owner.thread {
-            let _ = self.shared.kernel.enlist(thread.as_raw_pid() as u32, !demoted);
             let _ =
                 rustix::process::setpriority_process(Some(thread), if demoted { 19 } else { 0 });
+            let _ = self.shared.kernel.enlist(thread.as_raw_pid() as u32, !demoted);
         }
     }
 
