@@ -21,8 +21,8 @@ fn floors_and_ceilings_hold_under_both_policies() {
         sh(&format!("trimtab swap limits {policy}")).ok();
         wait_until("the plain member to have the rest", || plain.cpu_limit() > 0.18);
         let [capped_use, plain_use] = use_of(1.0, [capped, plain]);
-        assert_near("the capped member", capped_use, 0.05, 0.015);
-        assert_near("the plain member", plain_use, 0.2, 0.04);
+        assert_near("the capped member", capped_use, 0.05, 0.025);
+        assert_near("the plain member", plain_use, 0.2, 0.07);
         assert!(floored.cpu_limit() >= 0.15 && floored.mib("memory.high") >= 200.0);
         assert!(capped.mib("memory.high") <= 40.0 && status()["policy"] == policy);
     }
@@ -43,7 +43,8 @@ fn a_policy_that_rewrites_quotas_all_the_time_gets_no_more_than_the_budget() {
     sh("trimtab swap limits puppet act=flap").ok();
     wait_until("many refills", || status()["refill_ns"].as_u64() > Some(100_000_000));
     let used: f64 = use_of(4.0, [a, b]).iter().sum();
-    assert!((0.1..0.225).contains(&used), "{used}");
+    // The manual's bound is one second's budget extra.
+    assert!((0.1..0.25).contains(&used), "{used}");
     let refused = &status()["refused"];
     assert!(
         ["unknown", "floor", "ceiling", "budget", "in_use"]

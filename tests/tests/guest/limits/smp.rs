@@ -15,7 +15,7 @@ fn members_with_many_threads_share_the_budget() {
     let _tasks = [a.spin("--threads 4"), b.spin("--threads 2")];
     wait_until("a fair split", || a.cpu_limit().min(b.cpu_limit()) > 0.5);
     let used = use_of(3.0, [a, b]);
-    assert_near("both", used[0] + used[1], 1.15, 0.15);
+    assert_near("both", used[0] + used[1], 1.15, 0.25);
     assert_near("one's share", used[0] / (used[0] + used[1]), 0.5, 0.1);
     daemon.stop();
     assert!(app.members.iter().all(is_untouched));

@@ -147,8 +147,9 @@ impl Daemon {
         let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM, SIGHUP])?;
         let config = Config::for_run(&run, catalogue)?;
         // Before the lock, so that an ordinary user hears all that is missing, and not only of /run.
-        if config.sched.is_some() && mode != Mode::Observe && !rustix::process::geteuid().is_root()
-        {
+        let stands_alone = config.limits.is_none() && config.memtier.is_none();
+        let is_fatal = stands_alone || !rustix::process::geteuid().is_root();
+        if config.sched.is_some() && mode != Mode::Observe && is_fatal {
             trimtab_host::probe::require("sched")?;
         }
         let mut sockets = Sockets::claim(&desk, mode)?;
