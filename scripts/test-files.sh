@@ -6,8 +6,8 @@
 
 cd "$ROOT"
 files=$RELEASE/guest-files
-# Each boot copies its files in, so those that only the systemd tests need are kept apart.
-installed=$files-systemd
+# Each boot copies its files in, so the large ones that few tests need are kept apart.
+installed=$files-installed
 rm -rf "$files" "$installed" && mkdir -p "$files" "$installed"
 
 cp "$(guest_tests)" "$files/guest-tests"

@@ -56,7 +56,7 @@ wait $!
 boot() {
 	local kernel modules machine more=()
 	IFS='|' read -r kernel modules machine <<<"$1"
-	[[ $machine != *--systemd* ]] || more=(--bin "$files-systemd/.")
+	[[ ! $modules =~ systemd::|outside:: ]] || more=(--bin "$files-installed/.")
 	say "Linux $kernel, ${machine%% --qemu*}: $modules"
 	# shellcheck disable=SC2086 # The machine and the modules are lists of words.
 	"$ROOT/scripts/guest.sh" --kernel "$kernel" $machine --bin "$files/." "${more[@]}" --timeout 2400 -- \
