@@ -18,7 +18,7 @@ fn the_guardian_restores_for_a_daemon_that_is_stopped_or_killed() {
     let [a, b] = &app.members;
     let daemon = Daemon::with_config(&config(1.0, 512, ""));
     wait_until("a guardian to kill", || sh("pkill -KILL -x tt-guardian -r S,R").code == Some(0));
-    wait_until("another guardian", || daemon.log().contains("starting another"));
+    wait_until("another guardian", || daemon.log().contains("started another"));
     for signal in [Signal::STOP, Signal::KILL] {
         let mut member = a.allocator("300");
         app.await_shrunk();

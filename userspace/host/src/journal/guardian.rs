@@ -50,9 +50,11 @@ impl Guardian {
         if sent
             .is_some_and(|sent| sent.is_err_and(|error| error.kind() == io::ErrorKind::BrokenPipe))
         {
-            tracing::warn!("the guardian has gone; starting another");
             let _ = self.child.wait();
             self.child = Self::spawn(&mut self.command)?;
+            // It minds silence only once it has heard a beat, and the daemon may hang before the next.
+            self.child.stdin.iter_mut().try_for_each(|pipe| pipe.write_all(&[0]))?;
+            tracing::warn!("the guardian had gone; started another");
         }
         Ok(())
     }
