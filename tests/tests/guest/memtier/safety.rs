@@ -17,11 +17,12 @@ fn the_guard_stops_demotions_and_brings_pages_back_when_the_target_refaults() {
     wait_until("pages to go", || db.mib("memory.swap.current") > 30.0);
     await_words("over the bound of 128KiB");
     sh("trimtab swap memtier puppet act=demote").ok();
-    // By itself it reads back half a MiB a second.
-    wait_until("pages to be brought back", || mib("promoted_bytes") > 15.0);
-    assert!(
-        process.placement().cold_away < 0.65 && status()["refused"]["guard"].as_u64() > Some(0)
-    );
+    // A trip brings back a quarter of the 40 MiB. By itself it reads back half a MiB a second.
+    // A second quarter follows only if its next reads miss the first, which is down to chance.
+    wait_until("pages to be brought back", || mib("promoted_bytes") > 7.0);
+    let away = process.placement().cold_away;
+    assert!(away < 0.85, "{away} of the cold pages are away");
+    wait_until("a refused demotion", || status()["refused"]["guard"].as_u64() > Some(0));
     assert!(sh("trimtab why db").ok().contains("has demotions stopped and pages brought back"));
     process.verify();
     daemon.stop();
