@@ -50,6 +50,8 @@ fn serve(spec: &Spec) -> Result<(), String> {
             .with(trimtab_schedulers::CATALOGUE)
             .with(trimtab_policies::LIMITS)
             .with(trimtab_tiering::CATALOGUE)
+            .with(trimtab_policies::WAKE)
+            .with(trimtab_policies::SHAPE)
     };
     match attend(&bus, &AtomicBool::new(false), engines) {
         Farewell::Mismatch(cause) => return Err(cause),

@@ -1,4 +1,4 @@
-//! Amounts of memory and of CPU, spelled as systemd and Kubernetes spell them.
+//! Amounts of memory, CPU and bandwidth, spelled as systemd, Kubernetes and tc spell them.
 
 use std::{fmt, str::FromStr};
 
@@ -13,6 +13,10 @@ pub struct Bytes(pub u64);
 /// A rate of CPU time, in millionths of a CPU. In text, `1.5`, `1500m` and `150%` are the same.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Cpus(pub u64);
+
+/// Bytes a second. In text, `800Mbit`, `800Mbps`, `100MB` and `100 MB/s` are the same.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Rate(pub u64);
 
 impl Bytes {
     /// So many kibibytes.
@@ -86,6 +90,42 @@ impl FromStr for Bytes {
         };
         let advice = "amount of memory; write a number and B, KiB, MiB, GiB or TiB, as in \"2GiB\"";
         scaled(text, |unit| if unit == "B" { Some(1) } else { scale_of(unit) }, advice).map(Self)
+    }
+}
+
+impl FromStr for Rate {
+    type Err = ParseError;
+
+    /// A bare `G`, or `Gb`, could be bits or bytes, and is refused.
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let bits_in = |unit: &str| {
+            let unit = unit.strip_suffix("/s").unwrap_or(unit);
+            let suffixes = [("bit", 1), ("bps", 1), ("B", 8)];
+            let (prefix, bits) = suffixes
+                .iter()
+                .find_map(|(suffix, bits)| Some((unit.strip_suffix(suffix)?, bits)))?;
+            let (letter, base) =
+                prefix.strip_suffix('i').map_or((prefix, 1000u64), |it| (it, 1024));
+            let power = (1..).zip(PREFIXES).find(|(_, name)| name.eq_ignore_ascii_case(letter));
+            Some(bits * if prefix.is_empty() { 1 } else { base.pow(power?.0) })
+        };
+        let advice = "rate; write it in bits or bytes a second, as in \"10Gbit\" or \"100MiB\"";
+        scaled(text, bits_in, advice).map(|bits| Self(bits / 8))
+    }
+}
+
+/// In bits where that is a round number, and otherwise in bytes.
+impl fmt::Display for Rate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let bits = u128::from(self.0) * 8;
+        let round =
+            (1..=4).rev().find(|power| bits > 0 && bits.is_multiple_of(1000u128.pow(*power)));
+        match round.filter(|_| !self.0.is_multiple_of(1 << 20)) {
+            Some(power) => {
+                write!(f, "{}{}bit", bits / 1000u128.pow(power), PREFIXES[power as usize - 1])
+            }
+            None => write!(f, "{}", Bytes(self.0)),
+        }
     }
 }
 
@@ -211,6 +251,7 @@ macro_rules! amount {
 
 amount!(Bytes, "an amount of memory with its unit, such as \"2GiB\"", |bytes: Bytes| bytes
     .to_string());
+amount!(Rate, "a rate with its unit, such as \"10Gbit\"", |rate: Rate| rate.to_string());
 amount!(Cpus, "an amount of CPU, such as 1.5 or \"1500m\"", f64::from);
 
 #[cfg(test)]
@@ -237,12 +278,28 @@ mod tests {
         assert_eq!(format!("{:.1} {}", Bytes::mib(1536), Bytes::mib(1536)), "1.5GiB 1536MiB");
     }
 
+    #[test]
+    fn a_rate_says_whether_it_is_bits_or_bytes() {
+        for text in
+            ["800Mbit", "800mbit", "0.8 Gbit/s", "800Mbps", "100MB", "100 MB/s", "100000000B"]
+        {
+            assert_eq!(text.parse(), Ok(Rate(100_000_000)), "{text}");
+        }
+        assert_eq!("2MiB/s".parse(), Ok(Rate(2 << 20)));
+        for text in ["", "10", "10G", "10Gb", "10iB", "-1Mbit", "1,5Gbit"] {
+            assert!(text.parse::<Rate>().is_err(), "{text}");
+        }
+        assert_eq!(format!("{} {}", Rate(1_250_000_000), Rate(2 << 20)), "10Gbit 2MiB");
+    }
+
     proptest! {
         #[test]
         fn prints_what_it_reads(number: u64, shift in 0..64u32) {
             let (bytes, cpus) = (Bytes(number << shift), Cpus(number >> 20));
             prop_assert_eq!(bytes.to_string().parse(), Ok(bytes));
             prop_assert_eq!(cpus.to_string().parse(), Ok(cpus));
+            let rate = Rate(bytes.0 >> 3);
+            prop_assert_eq!(rate.to_string().parse(), Ok(rate));
         }
 
         #[test]

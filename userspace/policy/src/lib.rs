@@ -26,13 +26,15 @@ pub mod memtier;
 mod params;
 mod pattern;
 pub mod sched;
+pub mod shape;
 mod time;
+pub mod wake;
 
 use std::fmt::Debug;
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-pub use amounts::{Bytes, Cpus};
+pub use amounts::{Bytes, Cpus, Rate};
 pub use catalogue::{Entry, Instance};
 pub use cpus::{CpuId, CpuSet, MAX_CPUS};
 pub use params::{Param, ParamError, Params, Table, Value, did_you_mean};

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use trimtab_engine::remote::decode;
 use trimtab_link::window::{Bus, Inbox, Line, Producer, Ring};
 use trimtab_policy::sched::{Decision, Sched};
-use trimtab_policy::{CpuId, limits::Limits, memtier::Memtier};
+use trimtab_policy::{CpuId, limits::Limits, memtier::Memtier, shape::Shape, wake::Wake};
 
 const RING: Ring = Ring { head: 0, first: 1, lines: 16 };
 
@@ -46,7 +46,9 @@ pub fn read_answers(mut bytes: &[u8]) -> usize {
         answers += usize::from(
             sched.is_some()
                 | decode::<Limits>(&message).is_some()
-                | decode::<Memtier>(&message).is_some(),
+                | decode::<Memtier>(&message).is_some()
+                | decode::<Wake>(&message).is_some()
+                | decode::<Shape>(&message).is_some(),
         );
     }
     answers
