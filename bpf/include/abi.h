@@ -408,4 +408,128 @@ struct tt_segment {
 	u64 paces[6]; /* the batches at each, from the fastest */
 };
 
+/* Wake. */
+
+#define TT_MAX_QUEUES 4096
+#define TT_MAX_IRQS 256
+#define TT_ACTIVITY_RING_BYTES (512 * 1024)
+/* The bitset of a FUTEX_WAKE_BITSET that hands the CPU over. */
+#define TT_HANDOFF_BITSET 0x7472696d
+/* The bits of a cgroup's entry in wake_rules. */
+#define TT_RULE_FAVOURED 1
+#define TT_RULE_HANDOFF 2
+
+enum tt_source {
+	TT_SOURCE_NONE,
+	TT_SOURCE_USER,   /* a completion queue of an application's */
+	TT_SOURCE_KERNEL, /* one of the kernel's own */
+	TT_SOURCE_IRQ,    /* an interrupt that the config names */
+	TT_SOURCE_HANDOFF,
+	TT_SOURCE_PROVIDER, /* soft-RoCE calls a worker to do what a NIC would */
+};
+
+/* With a budget of 0 nobody is boosted. */
+struct tt_wake_plan {
+	u32 slice_ns;
+	u32 budget_ns;
+	u32 period_ns;
+	u32 workers;
+	u64 poll[TT_CPU_WORDS];
+};
+
+/* One to each CPU. */
+struct tt_wake_cpu {
+	/* The wake-up that this CPU is making, if it is to be boosted. The scheduler reads these.
+	 */
+	u32 marked; /* the pid, or 0 */
+	enum tt_source marked_by;
+	u32 slice_ns;
+	u32 budget_ns;
+	u32 period_ns;
+	/* What the CPU is in the middle of. */
+	enum tt_source source;
+	u64 queue;
+	u32 last_irq; /* 1 + the last since it switched tasks, or 0 */
+	u32 in_irq;
+	/* The scheduler counts the first three. */
+	u64 boosted;
+	u64 over_budget;
+	u64 passed_over;
+	u64 wakeups;
+	u64 same_cpu;
+	u64 latency_ns;
+	u64 untracked;
+	u64 reserved[4];
+	u64 latencies[TT_WAIT_BUCKETS];
+};
+
+/* A running vote, whose candidate has the majority if anything has. */
+struct tt_vote {
+	u32 candidate;
+	u32 lead;
+};
+
+/* What a queue has done since its last report, and that report. */
+struct tt_activity {
+	u64 queue; /* the source << 56 | the device's index << 32 | its number */
+	u64 completions;
+	u64 wakeups;
+	u64 same_cpu;
+	u64 latency_ns;
+	u64 cgroup; /* this and the pid are of the last thread that it woke */
+	u64 scheduled_at;
+	u32 scheduled_on;
+	u32 pid;
+	struct tt_vote irq; /* 1 + the interrupt, or 0 */
+	struct tt_vote cpu; /* where its threads ran */
+	char device[24];
+};
+
+struct tt_steering {
+	u32 named; /* whatever it wakes counts as woken by a completion */
+	u32 steered;
+	u32 cpu;
+	u32 pad;
+};
+
+/* Shape. */
+
+#define TT_MAX_FLOWS 1024
+#define TT_MAX_RESOURCES 256
+/* After the flows' slots, each resource has one for the traffic of no flow. */
+#define TT_FLOW_SLOTS (TT_MAX_FLOWS + TT_MAX_RESOURCES)
+#define TT_TRAFFIC_RING_BYTES (256 * 1024)
+/* A resource's key is its interface's index, or this with its disk's major << 20 | minor. */
+#define TT_DISK_KEY 0x100000000ULL
+
+/* With the cgroup 0, the resource's own slot. */
+struct tt_flow_key {
+	u64 resource;
+	u64 cgroup;
+};
+
+/* Each pair is reads, then writes. A packet counts as a write. */
+struct tt_traffic {
+	u32 slot;
+	u32 pad;
+	u64 ops[2];
+	u64 bytes[2];
+	u64 waiting_ns; /* for how long it had more in hand than the device had done */
+	u64 dropped;
+};
+
+struct tt_flow {
+	/* The host's. A rate of 0 is no limit. */
+	u64 cgroup;
+	u64 resource;
+	u64 ops_per_second;
+	u64 bytes_per_second;
+	/* BPF's. */
+	u64 next_at;  /* the bucket is empty until then */
+	u64 seen_at;  /* its waiting is counted up to then */
+	u64 asked_at; /* of its latest bio */
+	u64 pad[2];
+	struct tt_traffic traffic; /* since it was last reported */
+};
+
 #endif /* TRIMTAB_ABI_H */

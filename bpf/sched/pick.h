@@ -19,7 +19,7 @@ struct search {
 	u32 plan;
 	u32 seen;
 	bool mid_slice;
-	bool shielded; /* it was rescued, and has its slice whatever else waits */
+	bool shielded; /* it was rescued or boosted, and has its slice whatever else waits */
 	bool owed;     /* set by the search: the CPU is waiting for the engine */
 	bool pending;  /* likewise: for a transaction that it cannot carry out yet */
 };

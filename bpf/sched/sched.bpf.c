@@ -4,6 +4,7 @@
 #include <bpf/bpf_core_read.h>
 
 #include "../include/abi.h"
+#include "../include/waits.h"
 #include "state.h"
 #include "tickets.h"
 #include "events.h"
@@ -14,6 +15,7 @@
 #include "hints.h"
 #include "route.h"
 #include "slices.h"
+#include "boost.h"
 #include "watchdog.h"
 #include "txn.h"
 #include "pass.h"
@@ -39,6 +41,9 @@ s32 BPF_STRUCT_OPS(trimtab_select_cpu, struct task_struct *p, s32 prev_cpu, u64 
 		return prev_cpu;
 	t->attained = 0;
 	refresh(p, t);
+	cpu = unlikely(mark_of(p) != NULL) ? completion_cpu(p, t, now) : -1;
+	if (cpu >= 0)
+		return cpu;
 	find_route(p, t, &r, now);
 	plan = plan_at(r.plan);
 	if (!plan || (r.lane == OWN_LANE && !t->own))
@@ -186,8 +191,11 @@ void BPF_STRUCT_OPS(trimtab_enqueue, struct task_struct *p, u64 flags)
 	t->misfit = r.misfit;
 	t->queued_at = now;
 	t->committed = t->rescued = false;
+	t->boost_ns = 0;
 
-	if (r.queue < HELD_QUEUES && (t->woke || idle))
+	if (t->woke && unlikely(mark_of(p) != NULL))
+		direct = boost(p, t, &r, idle, now);
+	if (direct < 0 && r.queue < HELD_QUEUES && (t->woke || idle))
 		direct = shortcut(p, t, &r, plan, cpu, idle, now);
 	if (direct >= 0) {
 		t->ticket = next_ticket(t->ticket, 0);
@@ -236,11 +244,12 @@ __noinline int reconsider(struct task_struct *p __arg_trusted, struct search *s 
 	if (!plan)
 		return 0;
 	s->mid_slice = time_before(s->now, c->slice_end);
-	if (s->mid_slice && t->rescued) {
+	if (s->mid_slice && (t->rescued || t->boost_ns)) {
 		s->lane = OWN_LANE;
 		s->shielded = true;
 		return 0;
 	}
+	t->boost_ns = 0;
 	if (r.queue >= HELD_QUEUES || r.cpu != s->cpu || core_is_wanted(s->cpu, c))
 		return 0;
 	if (r.lane != OWN_LANE && !r.misfit && !class_has_cpu(class_of(plan, r.class), s->cpu))
@@ -354,9 +363,11 @@ void BPF_STRUCT_OPS(trimtab_stopping, struct task_struct *p, bool runnable)
 		return;
 	if (c->pid == p->pid) {
 		charge(t, cpu, now);
-		t->slice = t->committed || t->rescued ? 0 : time_delta(c->slice_end, now);
+		t->slice = t->committed || t->rescued || c->boosted ? 0
+								    : time_delta(c->slice_end, now);
 	}
 	t->committed = t->rescued = false;
+	t->boost_ns = 0;
 	c->pid = 0;
 	/* An alarm past the slice's end is the watchdog's. */
 	if (time_before_eq(c->alarm, c->slice_end))

@@ -36,6 +36,8 @@ __noinline int charge(struct task_state *t __arg_nonnull, u32 cpu, u64 now)
 		c->own_debt = MIN(c->own_debt + ran, 8 * OWN_CREDIT);
 	else
 		c->own_debt = time_delta(c->own_debt, ran);
+	if (unlikely(c->boosted))
+		c->boost_used += ran;
 	if (t->own)
 		return 0;
 	stats->classes[BOUNDED(t->class, TT_MAX_CLASSES)].run_ns += ran;
@@ -78,6 +80,10 @@ __noinline int begin_slice(struct task_struct *p __arg_trusted, struct task_stat
 	if (t->rescued) {
 		slice = RESCUE_SLICE;
 		timed = true;
+	} else if (unlikely(t->boost_ns)) {
+		/* Out of its turn, so it does not move the virtual clock. */
+		slice = t->boost_ns;
+		timed = true;
 	} else if (t->lane == OWN_LANE) {
 		slice = OWN_CREDIT;
 	} else if (class->order == TT_ORDER_VIRTUAL_TIME) {
@@ -109,7 +115,8 @@ __noinline int begin_slice(struct task_struct *p __arg_trusted, struct task_stat
 	c->enclave = t->enclave;
 	c->class = t->class;
 	c->lane = t->lane;
-	c->shielded = t->rescued || t->own;
+	c->boosted = t->boost_ns;
+	c->shielded = t->rescued || t->own || t->boost_ns;
 	c->charged_at = now;
 	c->slice_end = now + slice;
 	c->alarm = 0;
@@ -118,25 +125,6 @@ __noinline int begin_slice(struct task_struct *p __arg_trusted, struct task_stat
 	if (timed && slice < PRECISE_BELOW)
 		set_alarm(cpu, c->slice_end, now);
 	return 0;
-}
-
-__noinline u32 wait_bucket(u64 ns)
-{
-	u64 scaled = ns >> (TT_WAIT_SHIFT - 2);
-	u32 octave = 0;
-
-	if (scaled < 4)
-		return 0;
-	if (scaled >= 4ULL << (TT_WAIT_BUCKETS / 4))
-		return TT_WAIT_BUCKETS - 1;
-#pragma unroll
-	for (u32 step = 16; step; step /= 2) {
-		if (scaled >= 4ULL << step) {
-			scaled >>= step;
-			octave += step;
-		}
-	}
-	return octave * 4 + (scaled & 3);
 }
 
 /* Counts the dispatch of an ordinary task. */
@@ -152,8 +140,8 @@ static __always_inline int count_dispatch(struct task_state *t, u32 cpu, u64 now
 		return 0;
 	if (t->rescued)
 		stats->rescues++;
-	else if (t->committed)
-		; /* counted with its transaction */
+	else if (t->committed || t->boost_ns)
+		; /* counted with its transaction, or its mark */
 	else if (is_fallback(plan_id) || t->lane == plan->engine_class)
 		stats->fallback_dispatches++;
 	else

@@ -63,6 +63,7 @@ struct task_state {
 	u32 idle_cpu; /* 1 + the idle CPU that select_cpu() claimed */
 	u32 hint_slot;
 	u32 inner_tid; /* its id in its own pid namespace, once a hint needed it */
+	u32 boost_ns;  /* its slice while it is boosted, or 0 */
 	u8 enclave;
 	u8 class;
 	u8 lane;
@@ -93,15 +94,17 @@ struct cpu_state {
 	u32 balance_turn;
 	u8 enclave;
 	u8 lane;
-	bool shielded; /* a rescued task or one of ours: wake-ups do not preempt it */
+	bool shielded; /* a rescued or boosted task, or one of ours: wake-ups do not preempt it */
 	u8 class;
 	bool yielded;
-	bool blocked;  /* its last task left because another tenant has the core */
-	bool claimed;  /* tenant is for the task that dispatch() took, not for the present one */
+	bool blocked; /* its last task left because another tenant has the core */
+	bool claimed; /* tenant is for the task that dispatch() took, not for the present one */
+	bool boosted;
 	u32 told_idle; /* the epoch whose policy knows that the CPU is free, or 0 */
 	u32 attained;  /* by the task, at charged_at, up to its slice */
 	u32 group;
-	u32 pad[3];
+	u32 boost_used; /* by boosted tasks, in the period that ends at boost_until */
+	u64 boost_until;
 };
 
 struct shard {

@@ -60,6 +60,26 @@ groups:
         annotations:
           summary: "{{ $labels.target }} on {{ $labels.instance }} keeps needing its demoted pages back"
           description: "A longer epoch demotes less."
+      - alert: TrimtabWakeOverBudget
+        expr: rate(trimtab_wake_over_budget_total[5m]) > rate(trimtab_wake_boosted_total[5m])
+        for: 10m
+        labels: { severity: info }
+        annotations:
+          summary: "Most completions on {{ $labels.instance }} find the boost budget spent"
+          description: "`trimtab top` shows the busiest queues."
+      - alert: TrimtabFlowNotEnforced
+        expr: trimtab_shape_enforced == 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "The flow {{ $labels.flow }} on {{ $labels.instance }} is not shaped"
+          description: "`trimtab status` gives the cause."
+      - alert: TrimtabPromiseBroken
+        expr: increase(trimtab_shape_violations_total[15m]) > 10
+        labels: { severity: warning }
+        annotations:
+          summary: "The flow {{ $labels.flow }} on {{ $labels.instance }} keeps falling short of its rate"
+          description: "Its resource may have less than its profile says, or the flow too few requests in flight."
       - alert: TrimtabAgentLost
         expr: trimtab_link_connected == 0
         for: 2m

@@ -26,7 +26,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .generate()?
         .write_to_file(PathBuf::from(env::var("OUT_DIR")?).join("abi.rs"))?;
 
-    for name in ["sched", "limits", "memtier"] {
+    for name in ["sched", "limits", "memtier", "wake", "shape"] {
         scx_cargo::BpfBuilder::new()?
             .add_cflag("-Wall")
             .add_cflag("-Werror")

@@ -10,7 +10,7 @@ use trimtab_policy::Span;
 
 use crate::choice::Setting;
 
-/// Change how a stock Linux kernel schedules tasks, sizes containers and tiers memory, live, with policies written in Rust
+/// Change how a stock Linux kernel schedules tasks, sizes containers, tiers memory, wakes RDMA threads and shapes I/O, live, with policies written in Rust
 #[derive(Parser)]
 #[command(name = "trimtab", version)]
 pub struct Cli {
@@ -31,6 +31,10 @@ pub enum Subsystem {
     Limits,
     /// Memory tiering
     Memtier,
+    /// Wake-ups by RDMA completions
+    Wake,
+    /// Rates on disks and interfaces
+    Shape,
 }
 
 #[derive(Subcommand)]
@@ -90,6 +94,8 @@ pub enum Command {
     Record(Record),
     /// Run a policy over a recording; needs no root
     Replay(Replay),
+    /// Measure what a disk or an interface can do, and store that for shaping
+    Profile(Profile),
     /// Time a command under the kernel's scheduler and under policies
     Compare(Compare),
     /// Borrow one of scx_loader's scheduler names, or give it back
@@ -119,7 +125,7 @@ pub struct Run {
     /// Run the policies on the trimtab-agent at the other end of file:PATH or pci:ADDRESS
     #[arg(long, value_name = "SPEC")]
     pub link: Option<Spec>,
-    /// Start the policies and report what they would do, but change no schedule, limit or page
+    /// Start the policies and report what they would do, but change nothing
     #[arg(long)]
     pub observe: bool,
     /// Log more
@@ -152,6 +158,28 @@ pub struct Replay {
     /// Also print each event and decision, as a line of JSON for each step
     #[arg(long)]
     pub trace: bool,
+}
+
+#[derive(Args)]
+pub struct Profile {
+    /// A block device's path, or an interface's name. It is kept fully busy meanwhile
+    #[arg(required_unless_present = "listen")]
+    pub resource: Option<String>,
+    /// Also measure writes. The device must be unused and all zeros, which is checked by reading it all
+    #[arg(long)]
+    pub write: bool,
+    /// For an interface: where to send. Something there must read and discard, as --listen does
+    #[arg(long, value_name = "HOST:PORT")]
+    pub peer: Option<String>,
+    /// Be the peer for another host's measurement
+    #[arg(long, value_name = "ADDRESS:PORT", conflicts_with_all = ["resource", "write", "peer"])]
+    pub listen: Option<std::net::SocketAddr>,
+    /// How long to measure each size and mix
+    #[arg(long, default_value = "2s")]
+    pub time: Span,
+    /// How many requests to keep in flight on a disk
+    #[arg(long, default_value_t = 64, value_parser = clap::value_parser!(u32).range(1..=1024))]
+    pub depth: u32,
 }
 
 #[derive(Args)]

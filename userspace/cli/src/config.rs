@@ -11,7 +11,7 @@ use toml::Spanned;
 use trimtab_policy::{Pattern, did_you_mean};
 
 use crate::args::Run;
-use crate::{Catalogue, limits, memtier, offload, sched};
+use crate::{Catalogue, limits, memtier, offload, sched, shape, wake};
 
 pub const DEFAULT_PATH: &str = "/etc/trimtab/trimtab.toml";
 const VERSION: u32 = 1;
@@ -27,6 +27,10 @@ pub struct Config {
     pub limits: Option<limits::Config>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memtier: Option<memtier::Config>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wake: Option<wake::Config>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shape: Option<shape::Config>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub link: Option<offload::Config>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -53,6 +57,8 @@ struct Written {
     sched: Option<sched::Written>,
     limits: Option<limits::Written>,
     memtier: Option<memtier::Written>,
+    wake: Option<wake::Written>,
+    shape: Option<shape::Written>,
     link: Option<offload::Written>,
     metrics: Option<Metrics>,
 }
@@ -141,13 +147,32 @@ impl Config {
             written.limits.map(|limits| limits.check(folder, catalogue.limits)).transpose()?;
         let memtier =
             written.memtier.map(|memtier| memtier.check(folder, catalogue.memtier)).transpose()?;
+        let wake = written.wake.map(|wake| wake.check(folder, catalogue.wake)).transpose()?;
+        let shape = written.shape.map(|shape| shape.check(folder, catalogue.shape)).transpose()?;
         let link = written.link.map(offload::Written::check).transpose()?;
-        Ok(Self { version: VERSION, sched, limits, memtier, link, metrics: written.metrics })
+        Ok(Self {
+            version: VERSION,
+            sched,
+            limits,
+            memtier,
+            wake,
+            shape,
+            link,
+            metrics: written.metrics,
+        })
     }
 
     /// Whether it names no subsystem.
     pub fn is_empty(&self) -> bool {
-        self.sched.is_none() && self.limits.is_none() && self.memtier.is_none()
+        self.sched.is_none() && !self.has_station()
+    }
+
+    /// Whether it names any subsystem but the scheduler.
+    pub fn has_station(&self) -> bool {
+        self.limits.is_some()
+            || self.memtier.is_some()
+            || self.wake.is_some()
+            || self.shape.is_some()
     }
 
     /// Every cgroup pattern that can be known, with where it is used.
@@ -157,6 +182,8 @@ impl Config {
         found.extend(self.limits.iter().flat_map(limits::Config::patterns));
         let targets = self.memtier.iter().flat_map(|memtier| &memtier.targets);
         found.extend(targets.map(|target| ("memtier target".to_owned(), target.cgroup.clone())));
+        let flows = self.shape.iter().flat_map(|shape| &shape.flows);
+        found.extend(flows.map(|flow| (format!("flow {}", flow.name), flow.cgroup.clone())));
         Ok(found)
     }
 

@@ -17,9 +17,11 @@ mod metrics;
 mod offload;
 mod sched;
 mod scx;
+mod shape;
 mod status;
 mod text;
 mod trial;
+mod wake;
 
 use std::process::ExitCode;
 

@@ -10,6 +10,7 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
+use trimtab_host::sched::Waits;
 
 use crate::daemon::Desk;
 use crate::status::{Counter, Status};
@@ -67,6 +68,24 @@ impl Samples {
 
     pub fn counter(&mut self, name: &str, help: &'static str, labels: Labels<'_>, value: f64) {
         self.add(name, help, Kind::Counter, labels, value);
+    }
+
+    pub fn waits(
+        &mut self,
+        name: &str,
+        help: &'static str,
+        labels: Labels<'_>,
+        waits: &Waits,
+        sum_ns: u64,
+    ) {
+        let below = |bound: u64| {
+            waits.0.iter().filter(|(upper, _)| *upper <= bound).map(|(_, count)| count).sum::<u64>()
+        };
+        // Powers of four from 1 us, each of which is a bound of BPF's own buckets.
+        let bounds = (0..11).map(|step| 1024u64 << (2 * step));
+        let buckets = bounds.map(|bound| (bound as f64 / 1e9, below(bound)));
+        let buckets = buckets.chain([(f64::MAX, below(u64::MAX))]).collect();
+        self.add(name, help, Kind::Histogram(buckets), labels, sum_ns as f64 / 1e9);
     }
 
     pub fn refusals(&mut self, help: &'static str, refused: &BTreeMap<impl serde::Serialize, u64>) {
@@ -219,12 +238,17 @@ mod tests {
     fn labels_stay_text_and_every_alert_has_its_metric() {
         let mut memtier = crate::memtier::MemtierStatus::default();
         memtier.stats.targets.push(Default::default());
+        let mut shape = crate::shape::ShapeStatus::default();
+        shape.stats.resources.push(Default::default());
+        shape.stats.resources[0].flows.push(Default::default());
         let mut sched = SchedStatus::default();
         sched.top.policy = "a\"b\n".into();
         let text = render(&Status {
             sched: Some(sched),
             limits: Some(Default::default()),
             memtier: Some(memtier),
+            wake: Some(Default::default()),
+            shape: Some(shape),
             link: Some(Default::default()),
             ..Status::default()
         })

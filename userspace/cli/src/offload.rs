@@ -55,6 +55,8 @@ pub enum Channel {
     Enclave(usize),
     Limits,
     Memtier,
+    Wake,
+    Shape,
 }
 
 /// The daemon's link, or its lack of one.
@@ -104,6 +106,8 @@ impl Offload {
             Channel::Enclave(index) => (index, false),
             Channel::Limits => (MAX_ENCLAVES, true),
             Channel::Memtier => (MAX_ENCLAVES + 1, true),
+            Channel::Wake => (MAX_ENCLAVES + 2, true),
+            Channel::Shape => (MAX_ENCLAVES + 3, true),
         };
         let driver = Offloaded::new(local, Arc::clone(relay), number, bulk, choice.header(S::NAME));
         let placement = Placement(Some(driver.whereabouts()));

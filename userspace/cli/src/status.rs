@@ -8,7 +8,9 @@ use crate::memtier::MemtierStatus;
 use crate::metrics::{Sample, Samples};
 use crate::offload::LinkStatus;
 use crate::sched::SchedStatus;
+use crate::shape::ShapeStatus;
 use crate::text::Table;
+use crate::wake::WakeStatus;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -24,6 +26,10 @@ pub struct Status {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memtier: Option<MemtierStatus>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub wake: Option<WakeStatus>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shape: Option<ShapeStatus>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub link: Option<LinkStatus>,
 }
 
@@ -34,7 +40,14 @@ impl Status {
         let limits = self.limits.as_ref().map(|status| status as &dyn Report);
         let memtier = self.memtier.as_ref().map(|status| status as &dyn Report);
         let link = self.link.as_ref().map(|status| status as &dyn Report);
-        [link, sched, limits, memtier].into_iter().flatten().collect()
+        let wake = self.wake.as_ref().map(|status| status as &dyn Report);
+        let shape = self.shape.as_ref().map(|status| status as &dyn Report);
+        [link, sched, limits, memtier, wake, shape].into_iter().flatten().collect()
+    }
+
+    /// Fails the status if a subsystem has a cause to be halted.
+    pub fn note_halt(&mut self, subsystem: &str, cause: Option<&str>) {
+        self.failures.extend(cause.map(|cause| format!("{subsystem} is halted: {cause}")));
     }
 }
 

@@ -2,12 +2,15 @@
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd};
+use std::sync::{Arc, Mutex};
 use std::{fs, io, path::Path};
 
-use libbpf_rs::{MapCore, MapMut, OpenObject, PrintLevel, libbpf_sys};
+use libbpf_rs::{
+    MapCore, MapMut, OpenObject, PrintLevel, RingBuffer, RingBufferBuilder, libbpf_sys,
+};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::PIN_DIR;
+use crate::{PIN_DIR, lock};
 
 /// The word that a skeleton borrows for as long as it lives. libbpf's warnings go to the log.
 pub fn storage() -> &'static mut MaybeUninit<OpenObject> {
@@ -30,6 +33,29 @@ pub fn call(program: impl AsFd, mut args: impl IntoBytes + FromBytes) -> io::Res
     match if status < 0 { status } else { options.retval as i32 } {
         errno @ ..0 => Err(io::Error::from_raw_os_error(-errno)),
         value => Ok(value as u32),
+    }
+}
+
+/// A ring buffer whose records are all of one type.
+pub struct Records<T> {
+    ring: RingBuffer<'static>,
+    read: Arc<Mutex<Vec<T>>>,
+}
+
+impl<T: FromBytes + Send + 'static> Records<T> {
+    pub fn new(map: &dyn MapCore) -> libbpf_rs::Result<Self> {
+        let read = Arc::<Mutex<Vec<T>>>::default();
+        let (inbox, mut ring) = (Arc::clone(&read), RingBufferBuilder::new());
+        ring.add(map, move |bytes: &[u8]| {
+            lock(&inbox).extend(T::read_from_bytes(bytes).ok());
+            0
+        })?;
+        Ok(Self { ring: ring.build()?, read })
+    }
+
+    pub fn take(&self) -> Vec<T> {
+        self.ring.consume_raw();
+        std::mem::take(&mut lock(&self.read))
     }
 }
 

@@ -1,44 +1,48 @@
-//! Joins the scheduler to the limits subsystem while both run, whichever starts first, so that the
-//! scheduler reports members' periods. See `bpf/sched/quotas.h`.
+//! Puts another subsystem's maps in the scheduler's slots for them while both run, whichever starts
+//! first. See `bpf/sched/quotas.h` and `bpf/sched/boost.h`.
 
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Mutex;
 
-use libbpf_rs::{MapCore, MapFlags, MapHandle};
+use libbpf_rs::{MapCore, MapFlags, MapHandle, MapMut};
 use zerocopy::IntoBytes;
 
 use crate::lock;
 
+/// The subsystem that shares maps with the scheduler.
 #[derive(Clone, Copy)]
-pub enum Side {
-    Sched,
+pub enum Partner {
     Limits,
+    Wake,
 }
 
-/// Each side's maps: for the members, and for the reports. BPF's own state is per process too.
-static SIDES: Mutex<[Option<[MapHandle; 2]>; 2]> = Mutex::new([None, None]);
+#[derive(Clone, Copy)]
+pub enum Side {
+    /// It has the slots.
+    Sched,
+    /// It has the maps, in the same order.
+    Partner,
+}
 
-pub fn is_joined() -> bool {
-    lock(&SIDES).iter().all(Option::is_some)
+/// BPF's own state is per process too.
+static SIDES: Mutex<[[Vec<MapHandle>; 2]; 2]> = Mutex::new([const { [Vec::new(), Vec::new()] }; 2]);
+
+pub fn is_joined(partner: Partner) -> bool {
+    lock(&SIDES)[partner as usize].iter().all(|maps| !maps.is_empty())
 }
 
 /// Parts the two when dropped.
-pub struct Feed(Side);
+pub struct Feed(Partner, Side);
 
 impl Feed {
-    pub fn join(side: Side, maps: [MapHandle; 2]) -> libbpf_rs::Result<Self> {
+    pub fn join(partner: Partner, side: Side, maps: &[&MapMut<'_>]) -> libbpf_rs::Result<Self> {
         // In this order, so that on an error the lock is released before the feed is dropped.
-        let feed = Self(side);
-        let mut sides = lock(&SIDES);
-        sides[side as usize] = Some(maps);
-        if let [Some(outer), Some(inner)] = &*sides {
-            for (outer, inner) in outer.iter().zip(inner) {
-                outer.update(
-                    0u32.as_bytes(),
-                    inner.as_fd().as_raw_fd().as_bytes(),
-                    MapFlags::ANY,
-                )?;
-            }
+        let feed = Self(partner, side);
+        let sides = &mut lock(&SIDES)[partner as usize];
+        sides[side as usize] =
+            maps.iter().map(|map| MapHandle::try_from(*map)).collect::<Result<_, _>>()?;
+        for (slot, map) in sides[0].iter().zip(&sides[1]) {
+            slot.update(0u32.as_bytes(), map.as_fd().as_raw_fd().as_bytes(), MapFlags::ANY)?;
         }
         Ok(feed)
     }
@@ -46,10 +50,8 @@ impl Feed {
 
 impl Drop for Feed {
     fn drop(&mut self) {
-        let mut sides = lock(&SIDES);
-        if let [Some(outer), Some(_)] = &*sides {
-            outer.iter().for_each(|outer| _ = outer.delete(0u32.as_bytes()));
-        }
-        sides[self.0 as usize] = None;
+        let sides = &mut lock(&SIDES)[self.0 as usize];
+        sides[0].iter().zip(&sides[1]).for_each(|(slot, _)| _ = slot.delete(0u32.as_bytes()));
+        sides[self.1 as usize].clear();
     }
 }

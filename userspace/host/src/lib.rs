@@ -30,8 +30,10 @@ mod mapped;
 pub mod memtier;
 pub mod probe;
 pub mod sched;
+pub mod shape;
 pub mod station;
 pub mod topology;
+pub mod wake;
 
 /// The types of `bpf/include/abi.h`.
 #[allow(non_camel_case_types, non_upper_case_globals, dead_code, missing_docs, clippy::all)]
@@ -83,6 +85,12 @@ impl Remark {
     fn new(at: Option<Time>, decision: impl Into<String>, reason: impl Into<String>) -> Self {
         Self { at, decision: decision.into(), reason: reason.into() }
     }
+}
+
+/// Removes the pins and notices of a dead daemon. The caller holds the daemon's lock.
+pub fn remove_leftovers() {
+    remove_pins("");
+    wake::withdraw_notice();
 }
 
 /// The host's monotonic clock.

@@ -10,6 +10,9 @@ use crate::cgroups::{self, Cgroup};
 use crate::topology::Topology;
 use crate::{Error, Result};
 
+/// Every subsystem.
+pub const SUBSYSTEMS: &[&str] = &["sched", "limits", "memtier", "wake", "shape"];
+
 const SCHED_EXT: &str = "/sys/kernel/sched_ext";
 const OLDEST_KERNEL: (u32, u32) = (6, 16);
 const OLDEST_FOR_MEMTIER: (u32, u32) = (6, 12);
@@ -143,11 +146,27 @@ pub fn examine() -> Vec<Finding> {
             ),
         ),
         (
+            "io controller",
+            verdict(
+                controllers.split_whitespace().any(|name| name == "io"),
+                "available",
+                "cgroup v2 has no io controller, so disks cannot be shaped; unmount the v1 blkio controller, or boot without cgroup_disable=io",
+            ),
+        ),
+        (
             "damon",
             match Path::new(trimtab_memtier::damon::KDAMONDS).ancestors().nth(2).is_some_and(Path::exists) {
                 true if kernel_series(&release).is_none_or(|series| series >= OLDEST_FOR_MEMTIER) => Ok("present".to_owned()),
                 _ => Err("memtier needs Linux 6.12 or newer with CONFIG_DAMON_SYSFS=y and CONFIG_DAMON_VADDR=y, as Debian 13's is".to_owned()),
             },
+        ),
+        (
+            "rdma",
+            verdict(
+                fs::read_dir("/sys/class/infiniband").is_ok_and(|mut all| all.next().is_some()),
+                "present",
+                "there is no RDMA device; wake attaches when the modules are loaded",
+            ),
         ),
         (
             "bpffs",
@@ -161,11 +180,11 @@ pub fn examine() -> Vec<Finding> {
     ];
     let finding = |(name, result): (&'static str, std::result::Result<String, String>)| {
         let needed_by: &[&str] = match name {
-            "root" | "btf" => &["sched", "limits", "memtier"],
+            "root" | "btf" => SUBSYSTEMS,
             "sched_ext" | "scheduler" | "cpus" => &["sched"],
             "pids" => &["sched", "memtier"],
             "damon" => &["memtier"],
-            "cgroups" => &["limits", "memtier"],
+            "cgroups" => &["limits", "memtier", "shape"],
             _ => &[],
         };
         let (ok, required) = (result.is_ok(), needed_by.contains(&"sched"));

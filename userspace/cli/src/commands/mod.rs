@@ -55,6 +55,7 @@ pub fn run(Cli { command, json }: Cli, catalogue: Catalogue) -> Result<()> {
         Command::Heatmap { cgroup, pid } => crate::memtier::heatmap::run(cgroup, pid, json),
         Command::Record(args) => record::record(&args, json),
         Command::Replay(args) => record::replay(&args, json, catalogue),
+        Command::Profile(args) => crate::shape::profile::run(&args, json),
         Command::Compare(args) => compare::run(&args, json, catalogue),
         Command::Loader(command) => loader::run(&command, json),
         Command::Restore => daemon::remove_leftovers().and_then(|settings| {
@@ -116,7 +117,7 @@ fn doctor(json: bool) -> Result<()> {
         findings.iter().all(|finding| finding.ok || !finding.needed_by.contains(name))
     };
     let (ready, able): (_, Vec<&str>) =
-        (can_run(&"sched"), ["sched", "limits", "memtier"].into_iter().filter(can_run).collect());
+        (can_run(&"sched"), probe::SUBSYSTEMS.iter().copied().filter(can_run).collect());
     report(json, &json!({ "ready": ready, "subsystems": able, "findings": findings }), || {
         let mut table = Table::default();
         for finding in &findings {
@@ -165,7 +166,10 @@ fn listings(catalogue: Catalogue) -> Result<Vec<Listing>> {
             })
         })
     }
-    list(catalogue.sched).chain(list(catalogue.limits)).chain(list(catalogue.memtier)).collect()
+    (list(catalogue.sched).chain(list(catalogue.limits)).chain(list(catalogue.memtier)))
+        .chain(list(catalogue.wake))
+        .chain(list(catalogue.shape))
+        .collect()
 }
 
 fn policies(json: bool, catalogue: Catalogue) -> Result<()> {

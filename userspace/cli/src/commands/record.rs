@@ -13,6 +13,8 @@ use trimtab_engine::recording::{self, Header};
 use trimtab_policy::limits::Limits;
 use trimtab_policy::memtier::Memtier;
 use trimtab_policy::sched::Sched;
+use trimtab_policy::shape::Shape;
+use trimtab_policy::wake::Wake;
 use trimtab_policy::{Entry, Span, Subsystem};
 
 use crate::Catalogue;
@@ -70,6 +72,8 @@ pub fn replay(args: &Replay, json: bool, catalogue: Catalogue) -> Result<()> {
         Sched::NAME => replay_as(catalogue.sched, &header, &mut reader, args, json),
         Limits::NAME => replay_as(catalogue.limits, &header, &mut reader, args, json),
         Memtier::NAME => replay_as(catalogue.memtier, &header, &mut reader, args, json),
+        Wake::NAME => replay_as(catalogue.wake, &header, &mut reader, args, json),
+        Shape::NAME => replay_as(catalogue.shape, &header, &mut reader, args, json),
         other => bail!("{}: this Trimtab has no subsystem `{other}`", cannot()),
     }
 }

@@ -95,17 +95,27 @@ pub trait Service {
 struct Services {
     limits: Stationed<crate::limits::Config>,
     memtier: Stationed<crate::memtier::Config>,
+    wake: Stationed<crate::wake::Config>,
+    shape: Stationed<crate::shape::Config>,
     sched: SchedService,
 }
 
 impl Services {
     /// In the order of [`Subsystem`].
     fn iter(&self) -> impl Iterator<Item = &dyn Service> {
-        [&self.sched as &dyn Service, &self.limits, &self.memtier].into_iter()
+        [&self.sched as &dyn Service, &self.limits, &self.memtier, &self.wake, &self.shape]
+            .into_iter()
     }
 
     fn iter_mut(&mut self) -> impl Iterator<Item = &mut dyn Service> {
-        [&mut self.sched as &mut dyn Service, &mut self.limits, &mut self.memtier].into_iter()
+        [
+            &mut self.sched as &mut dyn Service,
+            &mut self.limits,
+            &mut self.memtier,
+            &mut self.wake,
+            &mut self.shape,
+        ]
+        .into_iter()
     }
 }
 
@@ -147,15 +157,14 @@ impl Daemon {
         let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM, SIGHUP])?;
         let config = Config::for_run(&run, catalogue)?;
         // Before the lock, so that an ordinary user hears all that is missing, and not only of /run.
-        let stands_alone = config.limits.is_none() && config.memtier.is_none();
-        let is_fatal = stands_alone || !rustix::process::geteuid().is_root();
+        let is_fatal = !config.has_station() || !rustix::process::geteuid().is_root();
         if config.sched.is_some() && mode != Mode::Observe && is_fatal {
             trimtab_host::probe::require("sched")?;
         }
         let mut sockets = Sockets::claim(&desk, mode)?;
         let hints = sockets.as_mut().and_then(Sockets::take_hints);
         if sockets.is_some() {
-            trimtab_host::remove_pins("");
+            trimtab_host::remove_leftovers();
         }
         if mode != Mode::Scx
             && let restored @ 1.. = trimtab_host::journal::restore()?
@@ -177,6 +186,8 @@ impl Daemon {
         let services = Services {
             limits: Stationed::new(catalogue.limits, mode, offload.clone()),
             memtier: Stationed::new(catalogue.memtier, mode, offload.clone()),
+            wake: Stationed::new(catalogue.wake, mode, offload.clone()),
+            shape: Stationed::new(catalogue.shape, mode, offload.clone()),
             sched: SchedService::new(catalogue, mode, offload.clone(), hints),
         };
         let mut daemon = Self {

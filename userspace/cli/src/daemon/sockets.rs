@@ -52,7 +52,7 @@ pub fn remove_leftovers() -> Result<usize> {
         hints: None,
         _lock: lock.context("the daemon is running, and restores everything when it is stopped")?,
     };
-    trimtab_host::remove_pins("");
+    trimtab_host::remove_leftovers();
     Ok(trimtab_host::journal::restore()?)
 }
 

@@ -42,9 +42,7 @@ impl Section for Config {
 
     fn report(limiter: &Limiter, policy: PolicyStatus, status: &mut Status) {
         let stats = limiter.stats();
-        status
-            .failures
-            .extend(stats.halted.iter().map(|cause| format!("limits is halted: {cause}")));
+        status.note_halt("limits", stats.halted.as_deref());
         status.limits = Some(LimitsStatus { policy, stats });
     }
 

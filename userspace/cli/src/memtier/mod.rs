@@ -52,9 +52,7 @@ impl Section for Config {
 
     fn report(tierer: &Tierer, policy: PolicyStatus, status: &mut Status) {
         let stats = tierer.stats();
-        status
-            .failures
-            .extend(stats.halted.iter().map(|cause| format!("memtier is halted: {cause}")));
+        status.note_halt("memtier", stats.halted.as_deref());
         status.memtier = Some(MemtierStatus { policy, stats });
     }
 

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use trimtab_host::sched::{ClassStats, Counters, EnclaveStats};
 use trimtab_policy::{Patterns, Span};
 
-use crate::metrics::{Kind, Sample, Samples};
+use crate::metrics::{Sample, Samples};
 use crate::status::{EngineKind, Pane, Report, Status, counter_rates};
 use crate::text::{Table, rough};
 
@@ -219,32 +219,8 @@ impl Report for SchedStatus {
                     &labels,
                     class.run_ns as f64 / 1e9,
                 );
-                // Powers of four from 1 us, each of which is a bound of BPF's own buckets.
-                let bounds = (0..11).map(|step| 1024u64 << (2 * step)).chain([u64::MAX]);
-                let below = |bound: u64| {
-                    class
-                        .waits
-                        .0
-                        .iter()
-                        .filter(|(upper, _)| *upper <= bound)
-                        .map(|(_, count)| count)
-                        .sum::<u64>()
-                };
-                let buckets = bounds
-                    .map(|bound| {
-                        (
-                            if bound == u64::MAX { f64::MAX } else { bound as f64 / 1e9 },
-                            below(bound),
-                        )
-                    })
-                    .collect();
-                samples.add(
-                    "wait_seconds",
-                    "Time from runnable to running, by class.",
-                    Kind::Histogram(buckets),
-                    &labels,
-                    class.wait_ns as f64 / 1e9,
-                );
+                let help = "Time from runnable to running, by class.";
+                samples.waits("wait_seconds", help, &labels, &class.waits, class.wait_ns);
             }
         }
         samples.into()

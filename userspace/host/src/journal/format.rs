@@ -33,6 +33,16 @@ enum Name {
     Bytes(Vec<u8>),
 }
 
+/// What a setting is, where it is not the whole of its file.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Part {
+    /// The line that begins with this key, and what its absence means.
+    Line { key: String, absent: String },
+    /// The root qdisc of the interface with this index. The path is only for messages.
+    Qdisc(u32),
+}
+
 /// A file of the kernel's.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Setting {
@@ -42,6 +52,8 @@ pub struct Setting {
     /// A folder with its inode number. Once that has gone or been made anew, the file is not ours.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     witness: Option<(PathBuf, u64)>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) part: Option<Part>,
 }
 
 pub fn inode(folder: &Path) -> Option<u64> {
@@ -56,7 +68,14 @@ impl Setting {
             path: path.to_str().map_or_else(bytes, |text| Name::Text(text.to_owned())),
             cgroup,
             witness: None,
+            part: None,
         }
+    }
+
+    /// Narrows it to a part.
+    #[must_use]
+    pub(crate) fn part(self, part: Part) -> Self {
+        Self { part: Some(part), ..self }
     }
 
     /// Makes it ours only for as long as this very folder lasts.

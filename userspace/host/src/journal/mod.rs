@@ -15,11 +15,13 @@ use std::path::{Path, PathBuf};
 use trimtab_memtier::damon::patiently;
 use trimtab_policy::Time;
 
+pub(crate) use format::Part;
 pub use format::Setting;
 use format::{Header, Record, VERSION};
 use guardian::Guardian;
 pub use guardian::guard;
 
+use crate::shape::qdisc;
 use crate::{Doing, Error, Result};
 
 /// Where the journals are.
@@ -34,12 +36,25 @@ fn boot_id() -> String {
 impl Setting {
     /// Its value, without the newline.
     pub fn read(&self) -> io::Result<String> {
-        Ok(fs::read_to_string(self.path())?.trim_end().to_owned())
+        Ok(match &self.part {
+            None => fs::read_to_string(self.path())?.trim_end().to_owned(),
+            Some(Part::Line { key, absent }) => {
+                let text = fs::read_to_string(self.path())?;
+                let line = text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' '));
+                line.unwrap_or(absent).to_owned()
+            }
+            Some(Part::Qdisc(index)) => qdisc::read(*index)?.name().to_owned(),
+        })
     }
 
     /// Fails unless the file is that of the same cgroup. With `wait`, a memory limit is reclaimed
     /// down to before this returns; kernels before 6.16 always do that.
     pub fn write(&self, value: &str, wait: bool) -> io::Result<()> {
+        let value = match &self.part {
+            None => value.to_owned(),
+            Some(Part::Line { key, .. }) => format!("{key} {value}"),
+            Some(Part::Qdisc(index)) => return qdisc::write(*index, value),
+        };
         let (path, flags) = (self.path(), if wait { 0 } else { libc::O_NONBLOCK });
         let mut file = File::options().write(true).custom_flags(flags).open(&path)?;
         // After opening, so that the descriptor cannot be a successor's.

@@ -5,13 +5,13 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex};
 
 use libbpf_rs::skel::{OpenSkel, SkelBuilder};
-use libbpf_rs::{Link, MapCore, MapFlags, MapHandle, RingBuffer, RingBufferBuilder};
+use libbpf_rs::{Link, MapCore, MapFlags, RingBuffer, RingBufferBuilder};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use self::skeleton::{LimitsSkel, LimitsSkelBuilder};
 use crate::abi::*;
 use crate::bpf::{self, Pins};
-use crate::feed::{Feed, Side};
+use crate::feed::{Feed, Partner, Side};
 use crate::mapped::Mapped;
 use crate::{Doing, Result, lock};
 
@@ -82,13 +82,10 @@ impl Kernel {
             0
         })?;
         let ring = ring.build()?;
-        let shared = [
-            MapHandle::try_from(&maps.limits_members)?,
-            MapHandle::try_from(&maps.limits_reports)?,
-        ];
+        let shared = [&maps.limits_members, &maps.limits_reports];
         Ok(Self {
             _links: links,
-            _feed: Feed::join(Side::Limits, shared)?,
+            _feed: Feed::join(Partner::Limits, Side::Partner, &shared)?,
             grants: Mapped::new(&maps.limits_grants)?,
             _pins: Pins::new("limits", [&mut maps.limits_grants]),
             ring,

@@ -26,6 +26,7 @@ pub use roster::{App, Bounds};
 pub use stats::{AppStats, Counters, LimitsStats, MemberStats, Total};
 
 use crate::cgroups::Cgroup;
+use crate::feed::{self, Partner};
 use crate::journal::Journal;
 use crate::station::Mechanism;
 use crate::{Backoff, Error, Result};
@@ -167,7 +168,8 @@ impl Limiter {
         }
         let attached = crate::probe::attached_scheduler().filter(|name| !name.is_empty());
         let foreign = attached.clone().filter(|name| !name.starts_with("trimtab"));
-        self.unreported = attached.is_some() && foreign.is_none() && !crate::feed::is_joined();
+        self.unreported =
+            attached.is_some() && foreign.is_none() && !feed::is_joined(Partner::Limits);
         if foreign != self.foreign_scheduler {
             self.foreign_scheduler = foreign;
             self.scheduler_warning().iter().for_each(|warning| tracing::warn!("limits: {warning}"));

@@ -1,17 +1,16 @@
 //! The memtier program: DAMON's samples, and the map of accepted decisions.
 
 use std::mem::offset_of;
-use std::sync::{Arc, Mutex};
 
+use libbpf_rs::Link;
 use libbpf_rs::skel::{OpenSkel, SkelBuilder};
-use libbpf_rs::{Link, RingBuffer, RingBufferBuilder};
-use zerocopy::{FromBytes, FromZeros};
+use zerocopy::FromZeros;
 
 use self::skeleton::{MemtierSkel, MemtierSkelBuilder};
 use crate::abi::*;
-use crate::bpf::{self, Pins};
+use crate::bpf::{self, Pins, Records};
 use crate::mapped::Mapped;
-use crate::{Doing, Result, lock};
+use crate::{Doing, Result};
 
 #[allow(missing_docs, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod skeleton {
@@ -22,8 +21,7 @@ pub struct Kernel {
     _link: Link,
     _pins: Pins,
     _skel: MemtierSkel<'static>,
-    ring: RingBuffer<'static>,
-    samples: Arc<Mutex<Vec<tt_sample>>>,
+    samples: Records<tt_sample>,
     round: Mapped<tt_round>,
     plans: Mapped<tt_segment>,
     vacant: Vec<usize>,
@@ -36,15 +34,8 @@ impl Kernel {
 
     fn try_load() -> anyhow::Result<Self> {
         let mut skel = MemtierSkelBuilder::default().open(bpf::storage())?.load()?;
-        let samples = Arc::<Mutex<Vec<_>>>::default();
-        let (inbox, mut ring) = (Arc::clone(&samples), RingBufferBuilder::new());
-        ring.add(&skel.maps.memtier_samples, move |bytes: &[u8]| {
-            lock(&inbox).extend(tt_sample::read_from_bytes(bytes).ok());
-            0
-        })?;
         Ok(Self {
-            ring: ring.build()?,
-            samples,
+            samples: Records::new(&skel.maps.memtier_samples)?,
             round: Mapped::new(&skel.maps.memtier_round)?,
             plans: Mapped::new(&skel.maps.memtier_plans)?,
             vacant: (0..TT_MAX_SEGMENTS as usize).rev().collect(),
@@ -60,8 +51,7 @@ impl Kernel {
     }
 
     pub fn take_samples(&self) -> Vec<tt_sample> {
-        self.ring.consume_raw();
-        std::mem::take(&mut lock(&self.samples))
+        self.samples.take()
     }
 
     pub fn dropped(&self) -> u64 {

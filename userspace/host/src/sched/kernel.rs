@@ -13,7 +13,7 @@ use zerocopy::IntoBytes;
 use self::skeleton::{OpenSchedSkel, SchedSkel, SchedSkelBuilder};
 use crate::abi::*;
 use crate::bpf::{self, Pins, c_text, call};
-use crate::feed::{Feed, Side};
+use crate::feed::{Feed, Partner, Side};
 use crate::mapped::Mapped;
 use crate::topology::Topology;
 use crate::{Doing, Error, Result};
@@ -125,7 +125,7 @@ pub struct Program {
     skel: SchedSkel<'static>,
     exit: Mapped<tt_exit>,
     pins: Option<Pins>,
-    feed: Option<Feed>,
+    feeds: Vec<Feed>,
 }
 
 fn describe_machine(skel: &mut OpenSchedSkel<'_>, topology: &Topology) -> libbpf_rs::Result<()> {
@@ -217,7 +217,7 @@ impl Program {
                 exit: Mapped::new(&maps.sched_exit)?,
                 skel,
                 pins: None,
-                feed: None,
+                feeds: Vec::new(),
             },
             kernel,
             topology,
@@ -238,8 +238,6 @@ impl Program {
         }
         // Only one scheduler can be attached, so any pins there now are a dead daemon's.
         let maps = &mut self.skel.maps;
-        let feed =
-            [MapHandle::try_from(&maps.sched_members), MapHandle::try_from(&maps.sched_reports)];
         self.pins = Some(Pins::new(
             "sched",
             [
@@ -251,9 +249,12 @@ impl Program {
                 &mut maps.sched_rules,
             ],
         ));
-        let [members, reports] = feed;
-        let joined = members.and_then(|members| Feed::join(Side::Sched, [members, reports?]));
-        self.feed = Some(joined.doing("report CPU periods")?);
+        for (partner, slots) in [
+            (Partner::Limits, &[&maps.sched_members, &maps.sched_reports][..]),
+            (Partner::Wake, &[&maps.sched_marks]),
+        ] {
+            self.feeds.push(Feed::join(partner, Side::Sched, slots).doing("share maps")?);
+        }
         Ok(())
     }
 
@@ -279,7 +280,7 @@ impl Program {
 
 impl Drop for Program {
     fn drop(&mut self) {
-        (self.pins, self.feed) = (None, None);
+        (self.pins, self.feeds) = (None, Vec::new());
         self.links.clear();
     }
 }

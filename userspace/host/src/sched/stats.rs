@@ -89,7 +89,7 @@ pub(super) fn load_since((now, before): (&Load, &Load)) -> Load {
 pub struct Waits(pub Vec<(u64, u64)>);
 
 impl Waits {
-    fn from_buckets(counts: &[u64]) -> Self {
+    pub(crate) fn from_buckets(counts: &[u64]) -> Self {
         let bound =
             |bucket: usize| (5 + bucket as u64 % 4) << (bucket / 4 + TT_WAIT_SHIFT as usize - 2);
         Self(

@@ -1,0 +1,118 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * Runs a task ahead of every queue for one short slice, because a completion has woken it.
+ *
+ * The wake program marks such a wake-up in the entry of the CPU that makes it. The kernel goes from
+ * there to select_cpu() and enqueue() on the same CPU, with interrupts off.
+ */
+#pragma once
+
+/* A task that hands its CPU over has this long to go to sleep, or else it is preempted. */
+#define HANDOVER_GRACE (20 * USEC)
+/* Kernel priorities under this are real-time ones. */
+#define FIRST_NORMAL_PRIO 100
+
+struct mark_table {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(map_flags, BPF_F_MMAPABLE);
+	__uint(max_entries, TT_MAX_CPUS);
+	__uint(key_size, sizeof(u32));
+	__uint(value_size, sizeof(struct tt_wake_cpu));
+};
+
+/* While the wake subsystem is on, the host puts its wake_cpus here. */
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY_OF_MAPS);
+	__uint(max_entries, 1);
+	__type(key, u32);
+	__array(values, struct mark_table);
+} sched_marks SEC(".maps");
+
+static __always_inline struct tt_wake_cpu *mark_of(struct task_struct *p)
+{
+	u32 zero = 0, here;
+	void *marks = bpf_map_lookup_elem(&sched_marks, &zero);
+	struct tt_wake_cpu *mark;
+
+	if (likely(!marks))
+		return NULL;
+	here = bpf_get_smp_processor_id();
+	mark = bpf_map_lookup_elem(marks, &here);
+	return mark && mark->marked == p->pid ? mark : NULL;
+}
+
+static __always_inline bool has_boost_left(struct cpu_state *c, struct tt_wake_cpu *mark, u64 now)
+{
+	return !time_before(now, c->boost_until) || c->boost_used < mark->budget_ns;
+}
+
+/* Quotas, weights, enclaves and the owners of cores all come before a boost. */
+static __always_inline bool may_boost(struct task_route *r, u32 cpu)
+{
+	struct tt_plan *plan = plan_at(r->plan);
+
+	return plan && !plan->exclusive && r->cpu == cpu && r->queue < HELD_QUEUES &&
+	       r->lane != SPARE_LANE;
+}
+
+/* The CPU that took a marked task's completion, if the task can be boosted there. Otherwise -1. */
+__noinline s32 completion_cpu(struct task_struct *p __arg_trusted,
+			      struct task_state *t __arg_nonnull, u64 now)
+{
+	struct task_struct *current = bpf_get_current_task_btf();
+	u32 here = bpf_get_smp_processor_id();
+	struct tt_wake_cpu *mark = mark_of(p);
+	struct task_route r = {.cpu = here};
+
+	if (!mark || mark->marked_by == TT_SOURCE_PROVIDER || t->own || !may_run_on(p, here) ||
+	    current->prio < FIRST_NORMAL_PRIO || !has_boost_left(cpu_at(here), mark, now))
+		return -1;
+	find_route(p, t, &r, now);
+	if (!may_boost(&r, here) || r.lane == OWN_LANE)
+		return -1;
+	scx_bpf_test_and_clear_cpu_idle(here);
+	return here;
+}
+
+/* The flags with which a marked task goes straight to its CPU, or -1 if it is not boosted. */
+__noinline s64 boost(struct task_struct *p __arg_trusted, struct task_state *t __arg_nonnull,
+		     struct task_route *r __arg_nonnull, bool idle, u64 now)
+{
+	u32 cpu = scx_bpf_task_cpu(p);
+	struct tt_wake_cpu *mark = mark_of(p);
+	struct cpu_state *c = cpu_at(cpu);
+	bool local = cpu == bpf_get_smp_processor_id();
+
+	if (!mark || t->own)
+		return -1;
+	idle |= local && !bpf_get_current_task_btf()->pid;
+	/* A CPU that runs no task of ours and is not known to be idle may have a real-time one. */
+	if (!may_boost(r, cpu) || !(c->pid || idle)) {
+		mark->passed_over++;
+		return -1;
+	}
+	if (!has_boost_left(c, mark, now)) {
+		mark->over_budget++;
+		return -1;
+	}
+	if (!time_before(now, c->boost_until)) {
+		c->boost_until = now + mark->period_ns;
+		c->boost_used = 0;
+	}
+	mark->boosted++;
+	t->boost_ns = mark->slice_ns;
+
+	/* Boosted tasks take their turns in order, and each has an alarm for the end of its own. */
+	if (!c->pid || c->boosted)
+		return 0;
+	if (c->shielded)
+		return SCX_ENQ_HEAD;
+	/* A waker that is preempted waits in the queue, where its answer cannot wake it. */
+	if (local &&
+	    (mark->marked_by == TT_SOURCE_HANDOFF || mark->marked_by == TT_SOURCE_PROVIDER)) {
+		set_alarm(cpu, now + HANDOVER_GRACE, now);
+		return SCX_ENQ_HEAD;
+	}
+	COUNT(preemptions);
+	return SCX_ENQ_PREEMPT;
+}
