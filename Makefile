@@ -5,11 +5,14 @@
 RELEASE = $(or $(CARGO_TARGET_DIR),target)/release
 # Tests of the largest crates run no slower for being compiled in a fraction of the time.
 UNOPTIMISED = $(foreach crate,trimtab trimtab-tests,--config profile.release.package.$(crate).opt-level=0)
+SHIM_FLAGS = -O2 -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -fPIC -shared -pthread -fvisibility=hidden \
+	-Iuserspace/hint/include
 
 build:
 	@scripts/setup.sh build
 	cargo build --release --locked --workspace
 	@cp --remove-destination "$$(scripts/agent.sh)" $(RELEASE)/
+	$(CC) $(SHIM_FLAGS) $(CFLAGS) userspace/verbs/*.c -o $(RELEASE)/libtrimtab_verbs.so -libverbs
 
 guest: build
 	@scripts/setup.sh guest

@@ -27,12 +27,13 @@ cat >"$tree/DEBIAN/control" <<-CONTROL
 	Maintainer: ${DEBFULLNAME:-The Trimtab project} <${DEBEMAIL:-root@localhost}>
 	Installed-Size: $(du -sk "$tree/usr" | cut -f1)
 	Depends: ${depends#shlibs:Depends=}
-	Suggests: bpftool, bpftrace
+	Suggests: bpftool, bpftrace, libibverbs1
 	Section: admin
 	Priority: optional
-	Description: live CPU and memory policies for a stock Linux kernel
-	 Trimtab schedules tasks, sizes containers and tiers memory, by policies written
-	 in Rust that can be swapped under load. Scheduling needs Linux 6.16 or newer.
+	Description: live CPU, memory and I/O policies for a stock Linux kernel
+	 Trimtab schedules tasks, sizes containers, tiers memory, wakes RDMA threads and
+	 shapes I/O, by policies written in Rust that can be swapped under load.
+	 Scheduling needs Linux 6.16 or newer.
 CONTROL
 package=$RELEASE/trimtab_${version}_$architecture.deb
 dpkg-deb --root-owner-group -Zgzip --build "$tree" "$package" >/dev/null

@@ -63,7 +63,7 @@ trap 'kill $(jobs -p) 2>/dev/null || true; rm -rf "$work"' EXIT
 host=$work/host
 mkdir -p "$host/bin" "$host/out"
 cp "$ROOT/scripts/guest/init" "$kernel_dir/config" "$host/"
-for name in trimtab trimtab-agent scx_trimtab trimtab-load trimtab-testbed; do
+for name in trimtab trimtab-agent scx_trimtab trimtab-load trimtab-testbed libtrimtab_verbs.so; do
 	[ ! -x "$RELEASE/$name" ] || binaries+=("$RELEASE/$name")
 done
 for file in "${binaries[@]}"; do cp -rL "$file" "$host/bin/"; done

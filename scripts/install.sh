@@ -17,7 +17,7 @@ if [ "${1:-}" = --remove ]; then
 	fi
 	(cd "$top" && xargs -d '\n' rm -f <"$manifest")
 	rm "$manifest"
-	find "$top/share/trimtab" "$top/share/doc/trimtab" -type d -empty -delete
+	find "$top/lib/trimtab" "$top/share/trimtab" "$top/share/doc/trimtab" -type d -empty -delete
 	exit
 fi
 
@@ -40,7 +40,8 @@ put() {
 
 put 755 bin/ "$RELEASE"/{trimtab,scx_trimtab,trimtab-agent}
 put 644 lib/systemd/system/ "$made/trimtab.service"
-put 644 include/ "$ROOT/userspace/hint/include/trimtab_hint.h"
+put 644 lib/trimtab/ "$RELEASE/libtrimtab_verbs.so"
+put 644 include/ "$ROOT"/userspace/hint/include/*.h
 put 644 share/man/man1/ "$made"/*.1
 put 644 share/zsh/vendor-completions/ "$made"/_*
 put 644 share/fish/vendor_completions.d/ "$made"/*.fish

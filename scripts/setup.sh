@@ -22,6 +22,7 @@ for part in "$@"; do
 		want pkg-config has pkg-config
 		want libelf-dev has_header libelf.h
 		want zlib1g-dev has_header zlib.h
+		want libibverbs-dev has_header infiniband/verbs.h
 		want clang-19 has_clang
 		;;
 	guest)

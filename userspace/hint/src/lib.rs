@@ -1,7 +1,7 @@
 //! Lets a thread tell Trimtab's `slo` policy the latency class of the request that it is serving.
 //!
 //! A hint is one store to shared memory. Connecting needs no privilege, and without the daemon it
-//! fails and the application carries on.
+//! fails and the application carries on. A [`Baton`] hands a CPU from one thread to another.
 //!
 //! ```no_run
 //! use trimtab_hint::{Class, Hints};
@@ -13,6 +13,8 @@
 //! # std::io::Result::Ok(())
 //! ```
 
+mod baton;
+
 use std::io::{self, IoSliceMut};
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
@@ -23,6 +25,8 @@ use std::time::Duration;
 
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
+
+pub use baton::Baton;
 
 /// Where the daemon listens.
 pub const SOCKET: &str = "/run/trimtab/hints.sock";
