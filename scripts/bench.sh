@@ -5,14 +5,14 @@
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
 
-[ $# -gt 0 ] || set -- switching latency memcached daemon curve cores limits members batches pages store step offload ring
+[ $# -gt 0 ] || set -- switching latency memcached daemon curve cores limits members batches pages store step offload ring wake disk link
 peers=(scx_bpfland scx_lavd scx_cosmos scx_rustland)
 # The demo does not make a newcomer wait for the peers to build.
 if [ "$*" = demo ] && [ -z "${PEERS:-}" ]; then
 	paths=$("$ROOT/scripts/peers.sh" --cached "${peers[@]}")
 	[ "$(grep -c . <<<"$paths")" = ${#peers[@]} ] ||
 		say "To compare with four scx schedulers too, run 'make demo PEERS=1' (15 minutes more, once)"
-elif grep -qwE 'switching|latency|memcached|daemon|curve|cores|demo' <<<"$*"; then
+elif grep -qwE 'switching|latency|memcached|daemon|curve|cores|wake|demo' <<<"$*"; then
 	paths=$("$ROOT/scripts/peers.sh" "${peers[@]}")
 fi
 options=(--memory 4G --timeout 7200)

@@ -14,6 +14,8 @@ cp "$(guest_tests)" "$files/guest-tests"
 cp "$(scripts/agent.sh)" "$files/"
 cc -O2 -std=c11 -D_DEFAULT_SOURCE -Wall -Wextra -Werror -pedantic -Iuserspace/hint/include \
 	tests/hint-batch.c -o "$files/hint-batch"
+cc -O2 -std=c11 -D_DEFAULT_SOURCE -Wall -Wextra -Werror -pedantic -Iuserspace/hint/include \
+	tests/verbs-burst.c -o "$files/verbs-burst" -pthread -libverbs
 scripts/bpf-clang -g -O2 -Wall -Werror -target bpf -c tests/other-scheduler.bpf.c \
 	-o "$files/other-scheduler.o"
 scripts/peers.sh scx_loader scxctl | xargs -d '\n' cp -t "$installed"

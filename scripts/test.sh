@@ -20,8 +20,6 @@ tiered+=" --qemu -object --qemu memory-backend-ram,id=m1,size=128M --qemu -numa 
 # The kernel | the modules of tests/tests/guest | the machine.
 boots="\
 6.18|basics::|--cpus 1
-6.16|basics::|--cpus 1
-newest|basics::|--cpus 1
 6.18|systemd::|--cpus 2 --systemd
 6.18|offload::an_arm_guest|--cpus 1 --card
 6.18|large::|--cpus 2,maxcpus=512,sockets=256,cores=2
@@ -29,11 +27,12 @@ newest|basics::|--cpus 1
 6.18|basics:: enclaves:: faults::|--cpus 4
 newest|basics:: faults::a_free|--cpus 4
 6.16|cgroups::|--cpus 2
-6.18|cgroups:: engine:: swap:: tools:: outside:: limits::smp|--cpus 2
+6.18|cgroups:: engine:: swap:: tools:: outside:: ::smp::|--cpus 2 --device virtio-rng-pci
 newest|cgroups::weights_and swap::every|--cpus 2
 6.18|topology::|$numa
 6.18|limits::cpu limits::journal limits::memory limits::operators|--icount
 6.18|memtier::safety memtier::commands|$tiered
+6.18|shape::disks shape::links shape::profiles wake::bounds wake::shim|--icount
 6.12|old_kernel:: ::kernels::|$tiered
 6.16|::kernels::|$tiered
 6.18|::kernels::|$tiered

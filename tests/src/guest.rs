@@ -143,6 +143,11 @@ impl Process {
         line.trim_end().to_owned()
     }
 
+    /// All that it prints until it exits.
+    pub fn rest(&mut self) -> String {
+        std::io::read_to_string(&mut self.output).expect("text")
+    }
+
     pub fn pid(&self) -> u32 {
         self.child.id()
     }

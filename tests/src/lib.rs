@@ -10,4 +10,6 @@ pub mod load;
 pub mod memtier;
 pub mod offload;
 pub mod puppets;
+pub mod shape;
 pub mod trace;
+pub mod wake;

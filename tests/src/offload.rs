@@ -21,7 +21,7 @@ pub fn status() -> Value {
 pub fn await_engines(engine: &str) {
     wait_until(engine, || {
         let status = status();
-        ["sched", "limits", "memtier"]
+        ["sched", "limits", "memtier", "wake", "shape"]
             .iter()
             .all(|name| status[name].is_null() || status[name]["engine"] == engine)
     });

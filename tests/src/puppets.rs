@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 
 use trimtab_policy::limits::{self, MemberId, Reason};
 use trimtab_policy::memtier::{self, Batches};
-use trimtab_policy::{Bytes, Cpus, Decisions, Policy, Span, Time, params};
+use trimtab_policy::shape::{self, Allowance, FlowId};
+use trimtab_policy::wake;
+use trimtab_policy::{Bytes, CpuId, Cpus, Decisions, Policy, Span, Time, params};
 
 params! {
     pub struct Params {
@@ -96,5 +98,53 @@ impl Policy for Memtier {
             self.next_round = now + Span::millis(300);
         }
         out.wake_at(self.next_round.max(now + Span::millis(10)));
+    }
+}
+
+/// Asks for the whole CPU, and moves an interrupt that is none of its business.
+pub struct Wake;
+
+impl Policy for Wake {
+    type Subsystem = wake::Wake;
+    type Params = ();
+    const NAME: &str = "puppet";
+    const PURPOSE: &str = "Misbehaves, for tests.";
+
+    fn new(_params: (), _seed: u64) -> Self {
+        Self
+    }
+
+    fn event(&mut self, _now: Time, event: &wake::Event, out: &mut Decisions<wake::Wake>) {
+        if let wake::Event::Cpus(_) = event {
+            let all = Span::millis(1);
+            out.plan(wake::Plan { slice: all, budget: all, period: all, ..Default::default() });
+            out.steer(wake::Irq(0), CpuId(0));
+        }
+    }
+}
+
+/// Gives each flow too much and then nothing, and panics a second later.
+pub struct Shape(u32);
+
+impl Policy for Shape {
+    type Subsystem = shape::Shape;
+    type Params = ();
+    const NAME: &str = "puppet";
+    const PURPOSE: &str = "Misbehaves, for tests.";
+
+    fn new(_params: (), _seed: u64) -> Self {
+        Self(0)
+    }
+
+    fn event(&mut self, _now: Time, event: &shape::Event, out: &mut Decisions<shape::Shape>) {
+        self.0 += u32::from(matches!(event, shape::Event::Tick(..)));
+        assert!(self.0 < 10, "on request");
+        if let shape::Event::Flow(flow) = event {
+            for (id, share) in
+                [(flow.id, 9.0), (flow.id, -1.0), (flow.id, f64::NAN), (FlowId(0), 0.5)]
+            {
+                out.allow(id, Allowance::Share(share), shape::Reason::Spare);
+            }
+        }
     }
 }

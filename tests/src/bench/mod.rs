@@ -6,8 +6,10 @@ mod latency;
 mod limits;
 mod members;
 mod offload;
+mod shape;
 mod switching;
 mod tiering;
+mod wake;
 
 use rustix::process::Signal;
 use serde::de::DeserializeOwned;
@@ -44,6 +46,12 @@ enum Suite {
     Store,
     /// Policies on an agent, behind a bus with Wave's costs.
     Offload,
+    /// `ib_send_lat -e` over soft-RoCE, idle and under load, and the hand-off between threads.
+    Wake,
+    /// Promises on a disk beside a greedy tenant.
+    Disk,
+    /// The same on a link, and the pacer's cost.
+    Link,
     /// A short tour.
     Demo,
 }
@@ -69,6 +77,9 @@ pub fn run(args: &Args) {
             Suite::Pages => tiering::pages(),
             Suite::Store => tiering::store(),
             Suite::Offload => offload::run(),
+            Suite::Wake => wake::run(),
+            Suite::Disk => shape::disk(),
+            Suite::Link => shape::link(),
             Suite::Demo => latency::demo(),
         }
     }

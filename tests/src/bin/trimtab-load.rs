@@ -8,6 +8,7 @@ use trimtab_tests::{bench, guest, load};
 enum Command {
     Spin(load::spin::Args),
     Handoff(load::handoff::Args),
+    Relay(load::relay::Args),
     Mix(load::mix::Args),
     Cache(load::cache::Args),
     Allocate(load::memory::Allocate),
@@ -24,6 +25,7 @@ fn main() {
     let report = match command {
         Command::Spin(args) => json!(load::spin::run(&args)),
         Command::Handoff(args) => json!(load::handoff::run(&args)),
+        Command::Relay(args) => json!(load::relay::run(&args)),
         Command::Mix(args) => json!(load::mix::run(&args)),
         Command::Cache(args) => json!(load::cache::run(&args)),
         Command::Allocate(args) => load::memory::allocate(&args),

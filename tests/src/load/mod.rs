@@ -5,6 +5,7 @@ pub mod handoff;
 pub mod hotset;
 pub mod memory;
 pub mod mix;
+pub mod relay;
 pub mod shop;
 pub mod skewed;
 pub mod spin;

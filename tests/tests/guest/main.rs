@@ -13,10 +13,12 @@ mod offload;
 mod old_kernel;
 mod outside;
 mod policies;
+mod shape;
 mod swap;
 mod systemd;
 mod tools;
 mod topology;
+mod wake;
 
 use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_setaffinity};
@@ -42,6 +44,15 @@ fn as_realtime<T: Send>(work: impl FnOnce() -> T + Send) -> T {
         work()
     };
     std::thread::scope(|scope| scope.spawn(realtime).join().unwrap())
+}
+
+/// The daemon's metrics, from a config with a `[metrics]` section.
+fn metrics() -> String {
+    use std::io::Write;
+
+    let mut socket = std::net::TcpStream::connect("127.0.0.1:9477").unwrap();
+    socket.write_all(b"GET /metrics HTTP/1.1\r\n\r\n").unwrap();
+    std::io::read_to_string(socket).unwrap()
 }
 
 #[track_caller]
