@@ -171,7 +171,8 @@ __noinline int find_route(struct task_struct *p __arg_trusted, struct task_state
 	 * first. */
 	if (unlikely(t->own) && p->static_prio > own_priority)
 		t->own = false;
-	if (!plan || !g || t->own || is_cpu_kthread(p))
+	/* An exiting task may have lost its pid, which is how the other queues' tasks are found. */
+	if (!plan || !g || t->own || is_cpu_kthread(p) || (p->flags & PF_EXITING))
 		return 0;
 	r->class = class_for(p, t, plan);
 	class = class_of(plan, r->class);

@@ -53,10 +53,13 @@ s32 BPF_STRUCT_OPS(trimtab_select_cpu, struct task_struct *p, s32 prev_cpu, u64 
 	if (r.lane == plan->engine_class)
 		return r.cpu;
 
+	/* With SCX_WAKE_SYNC the kernel may offer the waker's CPU as idle, and the waker may go on.
+	 */
 	if (t->own)
 		cpu = scx_bpf_select_cpu_and(p, prev_cpu, 0, p->cpus_ptr, 0);
 	else
-		cpu = claim_idle(p, r.cpu, wake_flags, class, class_mask(r.plan, r.class));
+		cpu = claim_idle(p, r.cpu, wake_flags & ~SCX_WAKE_SYNC, class,
+				 class_mask(r.plan, r.class));
 	if (cpu >= 0) {
 		t->idle_cpu = cpu + 1;
 		return cpu;
@@ -89,8 +92,9 @@ static __always_inline s64 shortcut(struct task_struct *p, struct task_state *t,
 	struct cpu_state *c = cpu_at(cpu);
 	u64 due;
 
+	/* A real-time task may have this CPU, and no sweep finds a task on a local queue. */
 	if (t->own)
-		return own_flags(c);
+		return idle || c->pid || p->nr_cpus_allowed == 1 ? (s64)own_flags(c) : -1;
 	if (!idle && time_delta(now, c->dispatched_at) > SHORTCUT_LIMIT && c->pid)
 		return -1;
 	if (is_cpu_kthread(p))
@@ -189,7 +193,9 @@ void BPF_STRUCT_OPS(trimtab_enqueue, struct task_struct *p, u64 flags)
 	t->lane = r.lane;
 	t->cpu = r.cpu;
 	t->misfit = r.misfit;
-	t->queued_at = now;
+	/* The kernel's stall clock runs on through a change of affinity, nice or cgroup. */
+	if (t->woke || !t->queued_at)
+		t->queued_at = now;
 	t->committed = t->rescued = false;
 	t->boost_ns = 0;
 
@@ -381,7 +387,7 @@ void BPF_STRUCT_OPS(trimtab_stopping, struct task_struct *p, bool runnable)
 	 * real-time task that took the CPU and ahead of whatever wakes meanwhile.
 	 */
 	if (runnable)
-		p->scx.slice = 0;
+		scx_bpf_task_set_slice(p, 0);
 }
 
 /* A waiting task that is taken off its queue comes back through enqueue(), unless it leaves us. */
@@ -392,6 +398,7 @@ void BPF_STRUCT_OPS(trimtab_disable, struct task_struct *p)
 	if (t) {
 		retract(p, t, t->ticket);
 		leave_queue(t);
+		t->queued_at = 0;
 	}
 }
 
@@ -519,5 +526,5 @@ SCX_OPS_DEFINE(trimtab_ops, .select_cpu = (void *)trimtab_select_cpu,
 	       .cgroup_move = (void *)trimtab_cgroup_move, .init_task = (void *)trimtab_init_task,
 	       .cgroup_init = (void *)trimtab_cgroup_init,
 	       .cgroup_exit = (void *)trimtab_cgroup_exit, .init = (void *)trimtab_init,
-	       .exit = (void *)trimtab_exit, .flags = SCX_OPS_ENQ_LAST, .timeout_ms = 30000,
-	       .name = "trimtab");
+	       .exit = (void *)trimtab_exit, .flags = SCX_OPS_ENQ_LAST | SCX_OPS_ENQ_EXITING,
+	       .timeout_ms = 30000, .name = "trimtab");

@@ -64,8 +64,21 @@ fn nothing_waits_over_a_second_behind_favoured_tasks() {
 fn a_free_task_leaves_a_real_time_spinners_cpu_and_an_ejection_is_explained_and_mended() {
     // The variable is how every scx scheduler's stall timeout is shortened.
     let daemon = Daemon::launch("env SCX_TIMEOUT_MS=4000 trimtab run", &sched("fair", ""));
-    let (pinned, free) = (spin("--cpus 3"), spin("--cpus 3"));
     write("/proc/sys/kernel/sched_rt_runtime_us", "-1");
+    // A pipe's wake-up tells the kernel that the waker is about to sleep, which this one is not.
+    sh("rm -f /tmp/pipe && mkfifo /tmp/pipe").ok();
+    let woken =
+        Process::ready("taskset -c 3 sh -c 'echo ready; read go <>/tmp/pipe; while :; do :; done'");
+    wait_until("the reader", || {
+        read(&format!("/proc/{}/wchan", woken.pid())).contains("pipe_read")
+    });
+    pin(woken.pid(), &[2, 3]).unwrap();
+    let waker =
+        Process::spawn("chrt --fifo 10 taskset -c 3 sh -c 'echo >/tmp/pipe; while :; do :; done'");
+    woken.await_cpu_time(0.1);
+    drop((woken, waker));
+
+    let (pinned, free) = (spin("--cpus 3"), spin("--cpus 3"));
     let hog = spin("--cpus 3 --realtime");
     hog.await_cpu_time(0.1);
     pin(free.threads()[1], &[2, 3]).unwrap();
