@@ -4,11 +4,15 @@ use std::io;
 
 use crate::{Addresses, Immovable, kib_field, read};
 
+const SHARED_MEMORY: [&str; 5] = ["/dev/zero", "/dev/shm/", "/SYSV", "/memfd:", "[anon_shmem:"];
+
 #[derive(Debug, Clone, PartialEq)]
 pub struct Mapping {
     pub addresses: Addresses,
     /// By a file or shared memory, whose pages leave no trace in the page tables when they go.
     pub backed: bool,
+    /// By a file that is not known to be shared memory.
+    pub file: bool,
 }
 
 /// Takes `maps` or `smaps`; only the second tells of locks and hugetlb.
@@ -44,8 +48,10 @@ fn parse(text: &str, immovable: &mut Immovable) -> Vec<Mapping> {
                     || name.starts_with("anon_inode:")
                     || access == Some("---p");
                 mappings.append(&mut Vec::from_iter(current.take()));
-                current = (!device && !special)
-                    .then(|| Mapping { addresses: start..end, backed: inode != Some("0") });
+                let backed = inode != Some("0");
+                let in_memory = SHARED_MEMORY.iter().any(|start| name.starts_with(start));
+                let mapping = Mapping { addresses: start..end, backed, file: backed && !in_memory };
+                current = (!device && !special).then_some(mapping);
             }
         }
     }

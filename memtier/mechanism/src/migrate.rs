@@ -33,6 +33,8 @@ pub struct Order {
     pub direction: Direction,
     /// Each batch's movable parts.
     pub batches: Vec<Vec<Addresses>>,
+    /// For each, whether a file is mapped there.
+    pub files: Vec<bool>,
 }
 
 /// What became of a batch, in pages.
@@ -129,9 +131,11 @@ impl Mover {
             (Tier::Swap, Direction::Demote) => {
                 batches.map(|parts| page_out(&process, &pagemap, parts)).collect()
             }
-            (Tier::Swap, _) => {
-                batches.map(|parts| page_in(&process, order.pid, &pagemap, parts)).collect()
-            }
+            (Tier::Swap, _) => (batches.zip(&order.files))
+                .map(|(parts, file)| {
+                    page_in((!file).then_some(&process), order.pid, &pagemap, parts)
+                })
+                .collect(),
             (Tier::Node(slow), _) => self.migrate(order, &pagemap, slow),
         }
     }
@@ -210,15 +214,16 @@ fn page_out(process: &OwnedFd, pagemap: &Pagemap, parts: &[Addresses]) -> io::Re
     })
 }
 
-/// The pages of files and of shared memory come back to the page cache, which is not counted.
+/// Shared memory comes back to the page cache, which is not counted. A file gets no advice, and so no
+/// `process`: the kernel would charge its pages and their reading to our own cgroup.
 fn page_in(
-    process: &OwnedFd,
+    process: Option<&OwnedFd>,
     pid: u32,
     pagemap: &Pagemap,
     parts: &[Addresses],
 ) -> io::Result<Moved> {
     let swapped = addresses(&pages(pagemap, parts, Entry::is_swapped)?);
-    advise(process, parts, libc::MADV_WILLNEED);
+    process.inspect(|process| advise(process, parts, libc::MADV_WILLNEED));
     touch(pid, &swapped);
     let stuck = pages(pagemap, parts, Entry::is_swapped)?.len() as u32;
     Ok(Moved { moved: (swapped.len() as u32).saturating_sub(stuck), shared: 0, stuck })

@@ -37,6 +37,8 @@ pub struct Layout {
     pub batches: [Census; Batches::PER_SEGMENT],
     /// Those with a part in a mapping of a file or of shared memory.
     pub backed: Batches,
+    /// Of those, the ones with a part in a file's.
+    pub files: Batches,
     /// The parts that are mapped and may be moved, in order.
     pub movable: Vec<Addresses>,
 }
@@ -46,6 +48,7 @@ impl Default for Layout {
         Self {
             batches: [Census::default(); Batches::PER_SEGMENT],
             backed: Batches(0),
+            files: Batches(0),
             movable: Vec::new(),
         }
     }
@@ -96,13 +99,14 @@ pub fn survey(pid: u32, batch: u64, tier: Tier, known: &[u64]) -> io::Result<Sur
             }
         })?;
     }
-    for Mapping { addresses, backed } in &mappings {
+    for Mapping { addresses, backed, file } in &mappings {
         for (base, layout) in
             survey.segments.range_mut(addresses.start / size * size..addresses.end)
         {
             let part = addresses.start.max(*base)..addresses.end.min(base + size);
             let batches =
                 ((part.start - base) / batch) as usize..(part.end - base).div_ceil(batch) as usize;
+            layout.files = layout.files | batches.clone().filter(|_| *file).collect();
             layout.backed = layout.backed | batches.filter(|_| *backed).collect();
             layout.movable.push(part);
         }

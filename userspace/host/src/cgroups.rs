@@ -24,6 +24,12 @@ pub struct Cgroup {
     folder: PathBuf,
 }
 
+/// A number from a file of keys and values, or 0 if this kernel has no such key.
+pub(crate) fn field(text: &str, key: &str) -> u64 {
+    let value = |line: &str| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok();
+    text.lines().find_map(value).unwrap_or(0)
+}
+
 impl Cgroup {
     /// One of its files, or `None` if the file or the cgroup is gone.
     pub fn read(&self, file: &str) -> Option<String> {
@@ -52,9 +58,7 @@ impl Cgroup {
 
     /// The CPU time that it and its descendants have had, in microseconds.
     pub fn usage_usec(&self) -> Option<u64> {
-        self.read("cpu.stat")?
-            .lines()
-            .find_map(|line| line.strip_prefix("usage_usec ")?.parse().ok())
+        Some(field(&self.read("cpu.stat")?, "usage_usec"))
     }
 
     /// Its children.

@@ -3,7 +3,8 @@
 use rustix::process::Signal;
 use trimtab_tests::cgroup::Cgroup;
 use trimtab_tests::daemon::{Daemon, sched};
-use trimtab_tests::guest::{rates, sh, wait_until};
+use trimtab_tests::guest::{Process, rates, sh, wait_until};
+use trimtab_tests::limits::blank_file;
 use trimtab_tests::memtier::{Zram, config};
 
 use super::{await_words, damon_is_as_found, mib, status};
@@ -45,6 +46,13 @@ fn a_full_tier_harms_nothing_and_moves_keep_to_the_rate() {
     wait_until("stuck pages", || status()["refused"]["stuck"].as_u64() > Some(20));
     process.verify();
 
+    db.set("memory.swap.max", "max");
+    db.set("memory.swap.high", "4M");
+    let process = db.hotset("10");
+    await_words("its memory.swap.high has no room");
+    assert_eq!(db.number("memory.swap.events", "high"), 0.0);
+    process.verify();
+
     daemon.reload(&config("node:1", "")).ok();
     let process = db.hotset("160 --pause-ms 5");
     await_words("node:1 has no room for more");
@@ -82,6 +90,15 @@ fn all_three_subsystems_run_on_one_cgroup() {
     let daemon = Daemon::with_config(&config("swap", &(sched("fair", "") + limits)));
     process.await_placed();
     wait_until("the limit to follow", || db.mib("memory.high") < 90.0);
+
+    // A backup in the same cgroup is held at its limit, and what that costs it is not memtier's doing.
+    let backup = blank_file("backup", 300);
+    let line =
+        format!("sh -c 'while sleep 0.3; do dd if={backup} of=/dev/null bs=1M status=none; done'");
+    let _reader = Process::spawn(&db.enter(&line));
+    wait_until("refaults at the limit", || db.refaulted_mib() > 1500.0);
+    assert_eq!(status()["targets"][0]["guard_trips"], 0);
+    assert!(process.placement().cold_away > 0.9);
     process.verify();
     assert_eq!(db.oom_kills(), 0.0);
     daemon.finish();

@@ -10,27 +10,39 @@ use super::census::has_exited;
 use super::reading::headroom;
 use super::{Key, Movers, Segment, Tierer};
 use crate::cgroups::Cgroup;
+use crate::journal::Setting;
 
 /// One job moves no more than the rate allows in this time, or else one batch.
 const BURST: Span = Span::millis(100);
 
 const HUGE_PAGE: u64 = 2 << 20;
 
-/// A pid can be used again, and a process can leave its cgroup, between a survey and a move.
+/// Moves as many of the batches, each of `batch` bytes, as the cgroup's own limits have room for.
 fn carry_out(
-    order: &Order,
-    bytes: u64,
+    mut order: Order,
+    batch: u64,
     (root, pattern): (&Cgroup, &Pattern),
     mover: &mut Mover,
 ) -> io::Result<Vec<Moved>> {
+    // A pid can be used again, and a process can leave its cgroup, between a survey and a move.
     let path =
         Cgroup::path_of(&order.pid.to_string()).filter(|path| pattern.covers(path).is_some());
     let path = path.ok_or(io::ErrorKind::NotFound)?;
-    let is_charged = order.tier == Tier::Swap && order.direction != Direction::Demote;
-    if is_charged && root.child(&path).is_some_and(|cgroup| headroom(&cgroup) < bytes) {
+    if let Some(cgroup) = root.child(&path).filter(|_| order.tier == Tier::Swap) {
+        order.batches.truncate((headroom(&cgroup, order.direction) / batch) as usize);
+    }
+    if order.batches.is_empty() {
         return Err(io::ErrorKind::StorageFull.into());
     }
-    mover.run(order)
+    mover.run(&order)
+}
+
+/// Only `max`, since Linux 6.16, keeps the classic LRU from taking page cache instead.
+fn reclaim_anonymous(file: &Setting, bytes: u64) {
+    let write = |swappiness: &str| file.write(&format!("{bytes} swappiness={swappiness}"), true);
+    if write("max").is_err_and(|error| error.kind() == io::ErrorKind::InvalidInput) {
+        let _ = write("200");
+    }
 }
 
 impl Tierer {
@@ -83,12 +95,11 @@ impl Tierer {
         let shares = cgroups.iter().filter_map(|cgroup| {
             let share = ward.reading.tallies.get(&cgroup.id)?.swap_cached.min(left);
             left -= share;
-            (share > 0)
-                .then(|| (cgroup.setting("memory.reclaim"), format!("{share} swappiness=200")))
+            (share > 0).then(|| (cgroup.setting("memory.reclaim"), share))
         });
         let shares: Vec<_> = shares.collect();
         self.delegate(
-            move |_| shares.iter().for_each(|(file, amount)| _ = file.write(amount, true)),
+            move |_| shares.iter().for_each(|(file, amount)| reclaim_anonymous(file, *amount)),
             |_, (), _, _| {},
         );
         true
@@ -148,13 +159,14 @@ impl Tierer {
             tier,
             direction,
             batches: batches.iter().map(|index| segment.parts(index)).collect(),
+            files: batches.iter().map(|index| segment.layout.files.contains(index)).collect(),
         };
-        let (root, [_, bytes]) = (self.root.clone(), segment.bytes(batches));
+        let (root, batch) = (self.root.clone(), segment.batch);
         let new_placement =
             ward.moved_at[0].is_none_or(|at| (now - at).0 > ward.config.epoch.0 / 4);
         let job = move |movers: &mut Movers| {
             movers.retain(|other, _| *other != target || !new_placement);
-            carry_out(&order, bytes, (&root, &pattern), movers.entry(target).or_default())
+            carry_out(order, batch, (&root, &pattern), movers.entry(target).or_default())
         };
         self.moves.1 = key;
         self.segments.entry(key).and_modify(|segment| {
@@ -183,7 +195,11 @@ impl Tierer {
                 return self.refuse(id, batches, Refusal::Unknown, events);
             }
             Err(error) if error.kind() == io::ErrorKind::StorageFull => {
-                ward.trouble = Some("its own memory limit has no room for promotions".to_owned());
+                let cause = match direction {
+                    Direction::Demote => "its memory.swap.high has no room for demotions",
+                    _ => "its own memory limit has no room for promotions",
+                };
+                ward.trouble = Some(cause.to_owned());
                 let target = segment.target;
                 self.refuse(id, batches, Refusal::Full, events);
                 return self.cancel(target, direction, Refusal::Full, events);
@@ -193,6 +209,12 @@ impl Tierer {
                 return self.refuse(id, batches, Refusal::Stuck, events);
             }
         };
+        // The rest wait their turn again, by when the limit may have followed.
+        let rest = batches.iter().skip(moves.len()).collect();
+        let waiting =
+            if direction == Direction::Demote { &mut segment.demote } else { &mut segment.promote };
+        (*waiting, self.moves.0) = (*waiting | rest, true);
+        let batches = batches - rest;
         let mut bytes = moves.iter().map(|moved| u64::from(moved.moved)).sum::<u64>() * page_size();
         if direction == Direction::Demote {
             ward.counters.demoted_bytes += bytes;
@@ -200,7 +222,8 @@ impl Tierer {
         } else {
             if ward.config.slow == Tier::Swap {
                 // What is read back to the page cache cannot be counted page by page.
-                bytes = bytes.max(segment.bytes(batches & segment.layout.backed)[1]);
+                let shared = segment.layout.backed - segment.layout.files;
+                bytes = bytes.max(segment.bytes(batches & shared)[1]);
                 ward.promoted += bytes;
             }
             ward.counters.promoted_bytes += bytes;

@@ -2,18 +2,22 @@
 
 use std::collections::HashMap;
 
-use trimtab_memtier::{Tier, page_size};
+use trimtab_memtier::{Direction, Tier, page_size};
 use trimtab_policy::{Span, Time};
 
 use super::Target;
-use crate::cgroups::Cgroup;
+use crate::cgroups::{Cgroup, field};
 
 /// One cgroup's running totals, or their growth.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Tally {
+    /// From swap, and from files.
     pub refaulted: u64,
+    pub reread: u64,
     pub stalled: Span,
     pub swap_cached: u64,
+    /// Times that it ran into its own memory limit.
+    pub limited: u64,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -33,14 +37,16 @@ fn number(cgroup: &Cgroup, file: &str) -> Option<u64> {
     cgroup.read(file)?.trim().parse().ok()
 }
 
-/// What a cgroup may grow by, under its own limits and those above it.
-pub fn headroom(cgroup: &Cgroup) -> u64 {
+/// What may go to a cgroup's swap or come from it, under its own limits and those above it. The
+/// kernel keeps to memory.swap.max by itself, but past memory.swap.high it only stalls the cgroup.
+pub fn headroom(cgroup: &Cgroup, direction: Direction) -> u64 {
+    let (limits, current): (&[&str], _) = match direction {
+        Direction::Demote => (&["memory.swap.high"], "memory.swap.current"),
+        _ => (&["memory.high", "memory.max"], "memory.current"),
+    };
     let own = |cgroup: &Cgroup| {
-        let limit = ["memory.high", "memory.max"]
-            .into_iter()
-            .filter_map(|file| number(cgroup, file))
-            .min()?;
-        Some(limit.saturating_sub(number(cgroup, "memory.current")?))
+        let limit = limits.iter().filter_map(|file| number(cgroup, file)).min()?;
+        Some(limit.saturating_sub(number(cgroup, current)?))
     };
     cgroup.lineage().iter().filter_map(own).min().unwrap_or(u64::MAX)
 }
@@ -57,20 +63,17 @@ impl Reading {
                 }
                 continue;
             };
-            let field = |key: &str| {
-                stat.lines()
-                    .find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
-                    .unwrap_or(0u64)
-            };
+            let events = cgroup.read("memory.events").unwrap_or_default();
             let pressure = cgroup.read("memory.pressure").unwrap_or_default();
             let stalled = pressure
                 .split_whitespace()
                 .find_map(|word| word.strip_prefix("total=")?.parse().ok());
             let tally = Tally {
-                refaulted: (field("workingset_refault_anon") + field("workingset_refault_file"))
-                    * page_size(),
+                refaulted: field(&stat, "workingset_refault_anon") * page_size(),
+                reread: field(&stat, "workingset_refault_file") * page_size(),
                 stalled: Span::micros(stalled.unwrap_or(0)),
-                swap_cached: field("swapcached"),
+                swap_cached: field(&stat, "swapcached"),
+                limited: field(&events, "high") + field(&events, "max"),
             };
             reading.tallies.insert(cgroup.id, tally);
             if target.slow == Tier::Swap {
@@ -110,6 +113,8 @@ impl Reading {
             let before = earlier.tallies.get(id).copied().unwrap_or_default();
             Tally {
                 refaulted: sum.refaulted + now.refaulted.saturating_sub(before.refaulted),
+                reread: sum.reread + now.reread.saturating_sub(before.reread),
+                limited: sum.limited + now.limited.saturating_sub(before.limited),
                 stalled: sum.stalled + (now.stalled - before.stalled),
                 swap_cached: sum.swap_cached + now.swap_cached.saturating_sub(before.swap_cached),
             }

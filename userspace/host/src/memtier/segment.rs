@@ -224,7 +224,7 @@ mod tests {
         Layout {
             batches: [census; 64],
             backed: Batches(if backed { u64::MAX } else { 0 }),
-            movable: Vec::new(),
+            ..Layout::default()
         }
     }
 

@@ -93,8 +93,11 @@ impl Ward {
     pub fn watch(&mut self, reading: Reading, has_demoted: bool) -> bool {
         let (now, before) = (reading.at, std::mem::replace(&mut self.reading, reading));
         let seconds = (now - before.at).0 as f64 / 1e9;
-        let Tally { refaulted, stalled, swap_cached } = self.reading.since(&before);
-        let refaulted = refaulted.saturating_sub(std::mem::take(&mut self.promoted));
+        let Tally { refaulted, reread, stalled, swap_cached, limited } =
+            self.reading.since(&before);
+        // At its own limit it stalls and loses cache anyway, and bringing pages back makes that worse.
+        let (reread, stalled) = if limited > 0 { (0, Span::ZERO) } else { (reread, stalled) };
+        let refaulted = (refaulted + reread).saturating_sub(std::mem::take(&mut self.promoted));
         self.unfreed = swap_cached.min(std::mem::take(&mut self.demoted));
         self.counters.refaulted_bytes += refaulted;
         let (refaults, pressure) =
@@ -153,7 +156,7 @@ mod tests {
             let tally = Tally {
                 refaulted: before.refaulted + (mib << 20),
                 stalled: before.stalled + Span::millis(stalled_ms),
-                swap_cached: 0,
+                ..Tally::default()
             };
             let next = Reading {
                 at: at + Span::secs(1),
