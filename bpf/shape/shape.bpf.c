@@ -121,7 +121,8 @@ int BPF_PROG(trimtab_request, struct request *request)
 	struct bio *bio = BPF_CORE_READ(request, bio);
 	struct tt_flow *flow = bio ? flow_of_bio(bio) : NULL;
 
-	if (flow)
+	/* With iostats off it has no part, and its start time is an earlier request's. */
+	if (flow && BPF_CORE_READ(request, part))
 		count_wait(flow, BPF_CORE_READ(request, start_time_ns), bpf_ktime_get_ns());
 	return 0;
 }

@@ -67,6 +67,13 @@ groups:
         annotations:
           summary: "Most completions on {{ $labels.instance }} find the boost budget spent"
           description: "`trimtab top` shows the busiest queues."
+      - alert: TrimtabWakeOrShapeDegraded
+        expr: trimtab_wake_halted == 1 or trimtab_wake_fallback_active == 1 or trimtab_shape_halted == 1 or trimtab_shape_fallback_active == 1
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: "Wake-ups or shaping on {{ $labels.instance }} are halted, or have lost their policy"
+          description: "`trimtab status` gives the cause."
       - alert: TrimtabFlowNotEnforced
         expr: trimtab_shape_enforced == 0
         for: 10m

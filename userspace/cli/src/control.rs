@@ -12,7 +12,8 @@ use crate::choice::Choice;
 
 pub const FOLDER: &str = "/run/trimtab";
 pub const SOCKET: &str = "/run/trimtab/control.sock";
-const MAX_LINE: u64 = 64 << 20;
+const REQUEST_MIB: u64 = 1;
+const REPLY_MIB: u64 = 64;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "request", rename_all = "lowercase")]
@@ -36,6 +37,12 @@ pub enum Request {
         pid: Option<u32>,
         width: usize,
     },
+    /// Replaces the budgets that a cluster lends to this host; `trimtab-kube node` sends it. The reply
+    /// is the status of each app.
+    Lease {
+        apps: Vec<trimtab_host::limits::Leased>,
+        valid_for: trimtab_policy::Span,
+    },
     /// The recording follows the reply, until the client shuts down its side.
     Record {
         subsystem: Subsystem,
@@ -48,10 +55,15 @@ pub enum Request {
 #[error("Trimtab is not running, and {0} is in charge; start it with `sudo trimtab run`")]
 pub struct NotRunning(String);
 
-pub fn read_line<T: DeserializeOwned>(reader: &mut impl BufRead) -> Result<T> {
+pub fn read_request(reader: &mut impl BufRead) -> Result<Request> {
+    read_line(reader, REQUEST_MIB)
+}
+
+fn read_line<T: DeserializeOwned>(reader: &mut impl BufRead, mib: u64) -> Result<T> {
     let mut line = Vec::new();
-    reader.take(MAX_LINE).read_until(b'\n', &mut line)?;
-    ensure!(line.ends_with(b"\n"), "the message is cut short or too long");
+    let length = reader.take((mib << 20) + 1).read_until(b'\n', &mut line)?;
+    ensure!(length as u64 <= mib << 20, "the message is over the limit of {mib} MiB");
+    ensure!(line.ends_with(b"\n"), "the message is cut short");
     serde_json::from_slice(&line).context(
         "the message is not understood; are the command and the daemon of the same version?",
     )
@@ -85,7 +97,8 @@ pub fn open<T: DeserializeOwned>(request: &Request) -> Result<(T, BufReader<Unix
         Ok([]) | Err(_) => bail!("the daemon went away before it answered"),
         Ok(_) => {}
     }
-    let reply = read_line::<Result<T, String>>(&mut reader)?.map_err(|cause| anyhow!(cause))?;
+    let reply =
+        read_line::<Result<T, String>>(&mut reader, REPLY_MIB)?.map_err(|cause| anyhow!(cause))?;
     reader.get_ref().set_read_timeout(None)?;
     Ok((reply, reader))
 }

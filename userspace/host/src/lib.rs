@@ -46,7 +46,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use trimtab_policy::Time;
 
 pub use backoff::Backoff;
-pub use bpf::remove_pins;
+use bpf::remove_pins;
 
 /// Where the maps are pinned.
 pub const PIN_DIR: &str = "/sys/fs/bpf/trimtab";

@@ -20,6 +20,11 @@ impl Pattern {
         self.0.split('/').filter(|level| !level.is_empty())
     }
 
+    /// Whether it is `/`, and so covers everything.
+    pub fn is_root(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// Whether a cgroup's name matches one of [`Self::levels`].
     pub fn level_matches(level: &str, name: &str) -> bool {
         if level.contains(['*', '?']) { WildMatch::new(level).matches(name) } else { level == name }
@@ -65,7 +70,12 @@ impl FromStr for Pattern {
 
 impl fmt::Display for Pattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(if self.0.is_empty() { "/" } else { &self.0 })
+        // Slashes keep what reading would otherwise take off the ends.
+        match self.0.as_str() {
+            "" => f.pad("/"),
+            path if path.trim() != path || path.starts_with("0::") => f.pad(&format!("./{path}/")),
+            path => f.pad(path),
+        }
     }
 }
 

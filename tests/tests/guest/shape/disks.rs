@@ -32,6 +32,19 @@ fn a_device_with_less_than_is_stated_costs_the_greedy_flow_and_low_demand_does_n
 }
 
 #[test]
+fn a_request_that_the_kernel_splits_is_one_operation() {
+    let (_disk, db) = (NullDisk::new(64), tenant("db"));
+    write("/sys/block/nullb0/queue/max_sectors_kb", "4");
+    write("/sys/block/nullb0/queue/iostats", "0");
+    let flow = flow("db", DISK, "iops = 100\nsize = '16KiB'");
+    let daemon = Daemon::with_config(&(NullDisk::STATED.to_owned() + &flow));
+    let _job = db.fio("--bs 16k --iodepth 4");
+    await_rates([100.0], 0.05, || [db.io("rbytes") / 16384.0]);
+    await_note("db", "iostats off");
+    daemon.stop();
+}
+
+#[test]
 fn credit_commitments_and_costly_requests_keep_to_their_classes() {
     let (_disk, [a, b, c]) = (NullDisk::new(64), ["a", "b", "c"].map(tenant));
     let start =

@@ -50,15 +50,22 @@ fn a_thread_comes_to_its_interrupt_or_the_interrupt_to_it_and_goes_back() {
     // As irqbalance would.
     let daemon = start("fair", "irqs = ['virtio*-input']");
     write(&affinity, "0-1");
-    for cpu in [0, 1] {
-        pin(reader.pid(), &[cpu]).unwrap();
-        wait_until("the interrupt to be there", || {
-            read(&affinity.replace("smp", "effective")) == cpu.to_string()
-        });
-    }
-    wait_until("it to be ours", || read(&affinity) == "1");
+    let make_it_ours = || {
+        for cpu in [0, 1] {
+            wait_until("the CPU", || pin(reader.pid(), &[cpu]).is_ok());
+            wait_until("the interrupt to be there", || {
+                read(&affinity.replace("smp", "effective")) == cpu.to_string()
+            });
+        }
+        wait_until("it to be ours", || read(&affinity) == "1");
+    };
+    make_it_ours();
+    write("/sys/devices/system/cpu/cpu1/online", "0");
+    wait_until("it to be put back when its CPU goes", || read(&affinity) == "0-1");
+    write("/sys/devices/system/cpu/cpu1/online", "1");
+    make_it_ours();
     write(&affinity, "0");
     wait_until("it to be left alone", || status()["irqs"][0]["obstacle"] == "taken");
-    daemon.finish();
+    daemon.stop();
     assert_eq!(read(&affinity), "0");
 }

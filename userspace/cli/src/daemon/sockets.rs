@@ -107,7 +107,7 @@ fn serve(mut client: UnixStream, desk: &Desk) -> Result<()> {
     // The socket's mode says the same, but there is a moment between binding and setting it.
     ensure!(rustix::net::sockopt::socket_peercred(&client)?.uid.is_root(), "not root");
     client.set_read_timeout(Some(Duration::from_secs(10)))?;
-    match control::read_line(&mut BufReader::new(&client)) {
+    match control::read_request(&mut BufReader::new(&client)) {
         Err(cause) => reply::<()>(&client, &Err(cause)),
         Ok(Request::Status) => reply(&client, &desk.status()),
         Ok(Request::Reload) => reply(&client, &desk.call(super::Daemon::reload)),
@@ -122,6 +122,14 @@ fn serve(mut client: UnixStream, desk: &Desk) -> Result<()> {
             &client,
             &desk.call(move |daemon| {
                 crate::memtier::heat(&daemon.services.memtier, &super::find(&cgroup)?, pid, width)
+            }),
+        ),
+        Ok(Request::Lease { apps, valid_for }) => reply(
+            &client,
+            &desk.call(move |daemon| {
+                let limits = &daemon.services.limits;
+                limits.adjust(|limiter| limiter.lease(apps, valid_for))?;
+                limits.look(|limiter| limiter.stats().apps)
             }),
         ),
         Ok(Request::Borrow { choice }) => {

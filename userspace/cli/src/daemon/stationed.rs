@@ -105,6 +105,15 @@ impl<C: Section> Stationed<C> {
             .look(|mechanism, _| look(mechanism)))
     }
 
+    /// Changes the mechanism in a way that it tells the policy of by itself.
+    pub fn adjust(
+        &self,
+        change: impl FnOnce(&mut C::Mechanism) -> trimtab_host::Result<()>,
+    ) -> Result<()> {
+        let station = &self.running.as_ref().with_context(Self::off)?.station;
+        Ok(station.change(|mechanism| change(mechanism).map(|()| false))?)
+    }
+
     /// If the new policy has passed its trial and then fails its real briefing, the old one comes back.
     fn replace(
         &mut self,

@@ -3,6 +3,7 @@
 //! A subsystem has one journal. It lives in /run, which the kernel forgets together with the
 //! settings, so nothing is synced. A value that someone else has written since ours is left alone.
 
+mod custody;
 mod format;
 mod guardian;
 
@@ -15,6 +16,7 @@ use std::path::{Path, PathBuf};
 use trimtab_memtier::damon::patiently;
 use trimtab_policy::Time;
 
+pub(crate) use custody::Custody;
 pub(crate) use format::Part;
 pub use format::Setting;
 use format::{Header, Record, VERSION};
@@ -28,6 +30,8 @@ use crate::{Doing, Error, Result};
 pub const FOLDER: &str = "/run/trimtab/journal";
 /// A journal is written anew once it has this many lines more than twice its records.
 const SPARE_LINES: usize = 1000;
+/// Several times what the most members with long paths come to.
+const MAX_BYTES: u64 = 256 << 20;
 
 fn boot_id() -> String {
     fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
@@ -133,6 +137,9 @@ fn recover(path: &Path, whose: Whose) -> Result<usize> {
     // A guardian and the next daemon may both be here.
     let turn = File::open(path.parent().unwrap_or(path)).doing(&what)?;
     turn.lock().doing(&what)?;
+    if path.metadata().is_ok_and(|file| file.len() > MAX_BYTES) {
+        return Err("it is over the limit of 256 MiB, so it is no journal; remove it").doing(&what);
+    }
     let contents = match fs::read(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(0),
         bytes => format::read(&bytes.doing(&what)?),
@@ -211,14 +218,15 @@ impl Journal {
         } else {
             self.file.write_all(format::line(record).as_bytes())
         };
-        self.lines += 1;
+        // A write that fails may leave half a line, which the next must not be joined to.
+        self.lines = if written.is_ok() { self.lines + 1 } else { usize::MAX };
         written.or_else(|error| {
             Err(error).doing(&format!("write the journal {}", self.path.display()))
         })
     }
 
     /// Notes that a setting which holds `before` is about to be given `after`, as the kernel will
-    /// spell it. After an error, change nothing more and drop the journal.
+    /// spell it. After an error, leave the setting as it is.
     pub fn intend(&mut self, setting: &Setting, before: &str, after: &str) -> Result<()> {
         self.order += 1;
         let (order, original) = match self.records.get(setting) {

@@ -87,7 +87,29 @@ fn version_1_stays_readable() {
     assert_eq!((&*record.original, record.ours.len()), ("max 100000", 2));
 }
 
+#[test]
+fn a_file_past_the_limit_is_refused_unread() {
+    let (_folder, path) = Host::new().crash();
+    File::create(&path).unwrap().set_len(1 << 40).unwrap();
+    assert!(recover(&path, Whose::Any).unwrap_err().to_string().contains("256 MiB"));
+}
+
 proptest! {
+    #[test]
+    fn lines_of_nonsense_with_true_checksums_lose_nothing(
+        noise in prop::collection::vec(r#"\{("(path|cgroup|order|original|ours|part|witness)":(-?[0-9]{1,21}|null|"z?"|\[("z"|300)?\]|\{\}),){0,7}"z":0\}|\PC*"#, 1..6),
+    ) {
+        let mut host = Host::new();
+        let setting = host.cgroup(b"a", "max");
+        host.set(&setting, "5");
+        let (_folder, path) = host.crash();
+        let seal = |line: &String| format!("{:08x} {line}\n", crc32fast::hash(line.as_bytes()));
+        let text = fs::read_to_string(&path).unwrap() + &noise.iter().map(seal).collect::<String>();
+        fs::write(&path, text).unwrap();
+        recover(&path, Whose::Any).unwrap();
+        prop_assert_eq!(setting.read().unwrap(), "max");
+    }
+
     #[test]
     fn a_torn_last_line_loses_nothing(cut in 1..100usize) {
         let mut host = Host::new();

@@ -5,10 +5,10 @@ use std::time::Duration;
 use trimtab_policy::limits::{Event, MemberId, Refusal};
 use trimtab_policy::{Bytes, Cpus, Span, Time};
 
+use super::Limiter;
 use super::files::{self, File, SlowWrite};
 use super::ledger::Seat;
 use super::member::{Cause, Change, RELIEF, Resource};
-use super::{Limiter, Mode};
 use crate::journal::is_gone;
 use crate::{Result, now as clock};
 
@@ -105,9 +105,9 @@ impl Limiter {
 
     /// Says whether the limit is in force. The error is the journal's.
     fn write(&mut self, id: u64, resource: Resource, limit: u64, now: Time) -> Result<bool> {
-        let (Mode::Enforcing(journal), Some(member)) = (&mut self.mode, self.members.get_mut(&id))
+        let (Some(journal), Some(member)) = (&mut self.custody.journal, self.members.get_mut(&id))
         else {
-            return Ok(matches!(self.mode, Mode::Observing));
+            return Ok(self.custody.observing);
         };
         let (file, value) = (resource.file(), member.encode(resource, limit));
         let (setting, after) = (member.cgroup.setting(file.name()), file.with(member.files, value));
@@ -174,7 +174,7 @@ impl Limiter {
                     let failure = (format!("cannot write {}: {error}", file.name()), now);
                     member.dials[Resource::Memory as usize].failure = Some(failure);
                 }
-                if let (File::Max, Mode::Enforcing(journal)) = (file, &mut self.mode) {
+                if let (File::Max, Some(journal)) = (file, &mut self.custody.journal) {
                     journal.restore(&[&member.cgroup.setting(file.name())])?;
                 }
             }
@@ -227,6 +227,9 @@ impl Limiter {
             return Ok(());
         }
         let at_ceiling = seat.target + NEAR.0 >= seat.ceiling;
+        if !at_ceiling && self.may_get_more(starved.app) {
+            return Ok(());
+        }
         let candidates = seats.iter().filter(|(other, _)| {
             **other == id
                 || (!at_ceiling && self.members[other].walled.is_none_or(|at| now - at > SPARED))
@@ -238,8 +241,8 @@ impl Limiter {
         let level = level.max(Bytes::mib(1).0) & !(Bytes::kib(64).0 - 1);
 
         self.members.get_mut(&id).into_iter().for_each(|starved| starved.starving = Some(now));
-        let (Mode::Enforcing(journal), Some(member)) =
-            (&mut self.mode, self.members.get_mut(&victim))
+        let (Some(journal), Some(member)) =
+            (&mut self.custody.journal, self.members.get_mut(&victim))
         else {
             return Ok(());
         };

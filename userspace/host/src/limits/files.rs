@@ -65,7 +65,8 @@ pub fn usage(cgroup: &Cgroup) -> Option<Usage> {
             "slab_reclaimable" => pinned -= value(),
             "active_file" => active = value(),
             "file_mapped" => mapped += value(),
-            "workingset_refault_anon" | "workingset_refault_file" => refaults += value(),
+            // What comes back from swap shows as pinned memory that grows, and may be memtier's doing.
+            "workingset_refault_file" => refaults = value(),
             _ => {}
         }
     }

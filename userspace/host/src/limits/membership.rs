@@ -7,7 +7,7 @@ use super::files::{self, File};
 use super::ledger::{Ledger, Seat};
 use super::member::{Member, RELIEF, RESOURCES, Resource};
 use super::roster::Roster;
-use super::{Account, Limiter, Mode};
+use super::{Account, Limiter};
 use crate::Result;
 use crate::abi::*;
 use crate::cgroups::Cgroup;
@@ -44,19 +44,22 @@ impl Limiter {
         self.await_landings();
         self.follow_slow_writes(now, &mut Vec::new())?;
         self.follow_roster(None)?;
-        for (index, app) in self.apps.iter().enumerate() {
-            let members = self.members.values().filter(|member| member.app == index);
-            self.accounts[index].grace =
-                first_grace(members.map(|member| member.usage.pinned).sum(), app.memory);
-        }
+        (0..self.apps.len()).for_each(|app| self.grant_grace(app));
         self.review_standings(now);
         Ok(())
+    }
+
+    /// Lets pinned memory that is over an application's new budget stay.
+    pub(super) fn grant_grace(&mut self, app: usize) {
+        let members = self.members.values().filter(|member| member.app == app);
+        let pinned = members.map(|member| member.usage.pinned).sum();
+        self.accounts[app].grace = first_grace(pinned, self.apps[app].memory);
     }
 
     /// `now` is `None` for a new config, when every member takes its seats afresh.
     pub(super) fn follow_roster(&mut self, now: Option<Time>) -> Result<()> {
         let began = crate::now();
-        let apps = if matches!(self.mode, Mode::Halted(_)) { &[][..] } else { &self.apps };
+        let apps = if self.custody.halted().is_some() { &[][..] } else { &self.apps };
         let Roster { members, passed_over } =
             Roster::take(&self.root, apps, &Cgroup::path_of("self").unwrap_or_default());
         // However fast cgroups come and go, listing them takes a twentieth of a CPU at most.
@@ -85,7 +88,7 @@ impl Limiter {
                 self.members.insert(id, Member::new(cgroup, app, slot, now));
             }
             self.enrol(id, app, counts[app])?;
-            self.journal().map(|journal| journal.beat(crate::now())).transpose()?;
+            self.custody.journal.as_mut().map(|journal| journal.beat(crate::now())).transpose()?;
             changed = true;
         }
         if changed || now.is_none() {
@@ -110,7 +113,7 @@ impl Limiter {
 
     /// Restores a member's CPU files, its memory files, or both.
     fn give_back(&mut self, id: u64, which: [bool; 2]) -> Result<()> {
-        let (Mode::Enforcing(journal), Some(member)) = (&mut self.mode, self.members.get_mut(&id))
+        let (Some(journal), Some(member)) = (&mut self.custody.journal, self.members.get_mut(&id))
         else {
             return Ok(());
         };
@@ -175,14 +178,19 @@ impl Limiter {
         for (resource, changed) in
             RESOURCES.into_iter().zip([cpu, before.memory_high != found.memory_high])
         {
+            // The kubelet writes a pod's limits when it is resized, and they arrive as bounds too.
+            let is_leased = self.is_leased(app);
             let Some(member) = self.members.get_mut(&id).filter(|_| changed) else { continue };
             let seated = self.accounts[app].ledgers[resource as usize].seats.contains_key(&id);
             let (file, dial) = (resource.file(), &member.dials[resource as usize]);
-            if let Mode::Enforcing(journal) = &mut self.mode {
+            if let Some(journal) = &mut self.custody.journal {
                 let setting = member.cgroup.setting(file.name());
                 let undone =
                     journal.original(&setting).map(|original| original == file.text(&found));
-                if member.has_controller(resource) && (seated || dial.theirs.is_some()) {
+                if !is_leased
+                    && member.has_controller(resource)
+                    && (seated || dial.theirs.is_some())
+                {
                     member.yield_or_resume(resource, undone == Some(true), now);
                     self.counters.outside_changes += 1;
                 }
@@ -227,7 +235,7 @@ impl Limiter {
     }
 
     /// Works out what the seated members share: the budget, less the limits that are not ours.
-    fn rebudget(&mut self, app: usize) {
+    pub(super) fn rebudget(&mut self, app: usize) {
         let members = || self.members.values().filter(|member| member.app == app);
         if self.accounts[app].grace > 0 {
             let pinned = members().map(|member| member.usage.pinned).sum();

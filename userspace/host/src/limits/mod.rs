@@ -5,6 +5,7 @@ mod ancestors;
 mod enforce;
 mod files;
 mod kernel;
+mod lease;
 mod ledger;
 mod member;
 mod membership;
@@ -20,6 +21,8 @@ use trimtab_policy::{Span, Subsystem, Time};
 
 use ancestors::Ancestors;
 use kernel::Kernel;
+use lease::Lease;
+pub use lease::Leased;
 use ledger::Ledger;
 use member::{Member, Resource};
 pub use roster::{App, Bounds};
@@ -27,9 +30,9 @@ pub use stats::{AppStats, Counters, LimitsStats, MemberStats, Total};
 
 use crate::cgroups::Cgroup;
 use crate::feed::{self, Partner};
-use crate::journal::Journal;
+use crate::journal::Custody;
 use crate::station::Mechanism;
-use crate::{Backoff, Error, Result};
+use crate::{Error, Result};
 
 /// How often BPF looks at the members' memory and files.
 const TICK: Span = Span::millis(100);
@@ -46,19 +49,15 @@ struct Account {
     announced: Option<[u64; 2]>,
 }
 
-enum Mode {
-    Enforcing(Box<Journal>),
-    Observing,
-    /// The journal could not be written, so everything has been put back.
-    Halted(Error),
-}
-
 /// See the module.
 pub struct Limiter {
     kernel: Kernel,
-    mode: Mode,
+    custody: Custody,
     root: Cgroup,
+    /// The config's, and then the lease's.
     apps: Vec<App>,
+    nr_configured: usize,
+    lease: Lease,
     accounts: Vec<Account>,
     members: BTreeMap<u64, Member>,
     covering: bool,
@@ -86,8 +85,6 @@ pub struct Limiter {
     roster: (bool, Time),
     last_measured: u64,
     last_refreshed: u64,
-    /// When to try the journal again after a halt.
-    resume: (Backoff, Time),
     tick_at: Time,
     chores_at: Time,
 }
@@ -97,13 +94,11 @@ impl Limiter {
     pub fn open(observe: bool) -> Result<Self> {
         Ok(Self {
             root: Cgroup::root()?,
-            mode: if observe {
-                Mode::Observing
-            } else {
-                Mode::Enforcing(Journal::open(Limits::NAME)?.into())
-            },
+            custody: Custody::open(Limits::NAME, observe)?,
             kernel: Kernel::load()?,
             apps: Vec::new(),
+            nr_configured: 0,
+            lease: Lease::default(),
             accounts: Vec::new(),
             members: BTreeMap::new(),
             covering: false,
@@ -119,7 +114,6 @@ impl Limiter {
             breached: Vec::new(),
             awaited: BTreeMap::new(),
             unreported: false,
-            resume: (Backoff::new(CHORES, Span::secs(60)), Time(0)),
             roster: (false, Time(0)),
             last_measured: 0,
             last_refreshed: 0,
@@ -131,13 +125,9 @@ impl Limiter {
     /// Takes up these applications. Members that are in none any more get their values back, and
     /// limits that an operator had taken over become starting values.
     pub fn configure(&mut self, apps: &[App]) -> Result<()> {
-        self.apps = apps.to_vec();
+        (self.apps, self.nr_configured) = ([apps, &self.leased_apps()].concat(), apps.len());
         let result = self.rebuild(crate::now());
-        result.inspect_err(|error| self.halt(Error(error.to_string())))
-    }
-
-    fn journal(&mut self) -> Option<&mut Journal> {
-        if let Mode::Enforcing(journal) = &mut self.mode { Some(journal) } else { None }
+        result.inspect_err(|error| self.halt(error))
     }
 
     fn ledger(&mut self, app: usize, resource: Resource) -> &mut Ledger {
@@ -145,11 +135,9 @@ impl Limiter {
     }
 
     /// Limits that cannot move would strangle members, so with no journal there are none.
-    fn halt(&mut self, cause: Error) {
-        tracing::error!("limits: {cause}; every limit is back as it was until that works again");
+    fn halt(&mut self, cause: &Error) {
         self.await_landings();
-        self.mode = Mode::Halted(cause);
-        self.resume.1 = crate::now() + self.resume.0.next(crate::now());
+        self.custody.halt(cause);
         for id in self.members.keys().copied().collect::<Vec<_>>() {
             // With no journal there is nothing left that could fail.
             let _ = self.dismiss(id);
@@ -158,14 +146,6 @@ impl Limiter {
 
     fn chores(&mut self, now: Time) -> Result<()> {
         self.chores_at = now + CHORES;
-        if matches!(self.mode, Mode::Halted(_))
-            && self.resume.1 <= now
-            && let Ok(journal) = Journal::open(Limits::NAME)
-        {
-            tracing::info!("limits: the journal can be written again");
-            self.mode = Mode::Enforcing(journal.into());
-            self.rebuild(now)?;
-        }
         let attached = crate::probe::attached_scheduler().filter(|name| !name.is_empty());
         let foreign = attached.clone().filter(|name| !name.starts_with("trimtab"));
         self.unreported =
@@ -184,7 +164,10 @@ impl Limiter {
     }
 
     fn turn(&mut self, now: Time, events: &mut Vec<Event>) -> Result<Time> {
-        self.journal().map(|journal| journal.beat(now)).transpose()?;
+        if self.custody.renew(now)? {
+            self.rebuild(now)?;
+        }
+        self.expire_lease(now)?;
         if self.chores_at <= now {
             self.chores(now)?;
         }
@@ -252,7 +235,7 @@ impl Mechanism for Limiter {
     fn tend(&mut self, now: Time, events: &mut Vec<Event>) -> Time {
         self.turn(now, events).unwrap_or_else(|cause| {
             events.extend(self.members.keys().map(|id| Event::Left(MemberId(*id))));
-            self.halt(cause);
+            self.halt(&cause);
             now + TICK
         })
     }

@@ -6,7 +6,7 @@ use trimtab_policy::limits::{Event, MemberId, Usage};
 use trimtab_policy::{Cpus, Span, Time};
 
 use super::member::Resource;
-use super::{Limiter, Mode, files};
+use super::{Limiter, files};
 use crate::Result;
 use crate::abi::*;
 
@@ -32,7 +32,7 @@ impl Limiter {
         }
         self.awaited.retain(|id, until| now < *until && !self.members.contains_key(id));
         self.roster.0 |= !self.awaited.is_empty();
-        if matches!(self.mode, Mode::Observing) || self.unreported {
+        if self.custody.observing || self.unreported {
             self.poll_periods(now, events);
         }
     }
@@ -52,7 +52,7 @@ impl Limiter {
             }
         }
         // Under a quota that is enforced, use can only come near it.
-        let share = if matches!(self.mode, Mode::Observing) { 1.0 } else { 0.9 };
+        let share = if self.custody.observing { 1.0 } else { 0.9 };
         for (id, used) in ended {
             let limit = self.limit_of(&self.members[&id], Resource::Cpu);
             self.end_period(
@@ -101,7 +101,7 @@ impl Limiter {
         let ledger = &mut self.accounts[member.app].ledgers[Resource::Memory as usize];
         let Some(seat) = ledger.seat(id) else { return };
         let limit = seat.limit.unwrap_or(u64::MAX);
-        let breached = breached || (matches!(self.mode, Mode::Observing) && usage.total.0 > limit);
+        let breached = breached || (self.custody.observing && usage.total.0 > limit);
         member.starving = match usage.pinned.0 >= limit {
             true => member.starving.or(breached.then_some(now)),
             false => None,
@@ -122,7 +122,7 @@ impl Limiter {
             }
         }
 
-        let (observing, mut urgent) = (matches!(self.mode, Mode::Observing), BTreeMap::new());
+        let (observing, mut urgent) = (self.custody.observing, BTreeMap::new());
         for &tt_report { kind, id, amount, span_ns, .. } in &reports.members {
             let rate = Cpus::of(Span(amount), Span(span_ns));
             if matches!(kind, TT_REPORT_PERIOD | TT_REPORT_THROTTLED_PERIOD) && !observing {

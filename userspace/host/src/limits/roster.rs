@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use trimtab_policy::{Bytes, Cpus, Patterns};
 
 use crate::cgroups::Cgroup;
@@ -26,7 +26,7 @@ pub struct App {
 }
 
 /// Floors and ceilings for each of some members.
-#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Bounds {
     pub cgroups: Patterns,

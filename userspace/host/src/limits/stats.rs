@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use trimtab_policy::limits::{Reason, Refusal};
 use trimtab_policy::{Bytes, Cpus, Time};
 
+use super::Limiter;
 use super::member::{Cause, Member, RESOURCES, Resource};
-use super::{Limiter, Mode};
 use crate::cgroups::Cgroup;
 use crate::{Remark, now};
 
@@ -222,17 +222,13 @@ impl Limiter {
             }
         };
         let warnings = (self.scheduler_warning().into_iter())
+            .chain(self.lease_warning())
             .chain(self.ancestors.binding(None).cloned())
             .chain((0..self.accounts.len()).flat_map(|index| self.app_warnings(index)))
             .chain(self.passed_over.iter().cloned());
         LimitsStats {
-            halted: if let Mode::Halted(cause) = &self.mode {
-                Some(cause.to_string())
-            } else {
-                None
-            },
-            cpu_enforced: self.foreign_scheduler.is_none()
-                && matches!(self.mode, Mode::Enforcing(_)),
+            halted: self.custody.halted(),
+            cpu_enforced: self.foreign_scheduler.is_none() && self.custody.journal.is_some(),
             warnings: warnings.collect(),
             counters: Counters { events_dropped: self.kernel.dropped, ..self.counters.clone() },
             refused: self.refused.clone(),
@@ -270,7 +266,7 @@ impl Limiter {
                 "a member was held at its limit with nothing more to be had, and this one had most";
             Remark::new(Some(at), "had memory.max lowered for a moment", why)
         }));
-        let verb = if matches!(self.mode, Mode::Observing) { "would have had" } else { "had" };
+        let verb = if self.custody.observing { "would have had" } else { "had" };
         for resource in RESOURCES {
             remarks.extend(member.dials[resource as usize].changes.iter().map(|change| {
                 let decision = format!(

@@ -30,6 +30,10 @@ fn disk_notes(cgroup: &Cgroup, named: &Place, disk: &Disk) -> Vec<String> {
         disk.is_stacked().then(|| {
             format!("{named} is stacked on other disks; traffic that reaches those directly is not seen, and nor are violations")
         }),
+        (!disk.is_stacked() && disk.queue("iostats") == Some(0)).then(|| {
+            format!("{named} has its queue/iostats off, so most violations are not seen")
+        }),
+        disk.has_swap().then(|| format!("{named} holds swap, whose writes the kernel lets past any limit")),
         cgroup.read("memory.max").is_none().then(|| {
             "buffered writes are not enforced without the memory controller; enable it in the parent's cgroup.subtree_control".to_owned()
         }),
@@ -58,7 +62,7 @@ impl Shaper {
             match (&found, &resource.hardware) {
                 (Some(cgroup), Some(Hardware::Disk(disk))) => {
                     notes = disk_notes(cgroup, &flow.place, disk);
-                    io_max = Some(IoMax::new(cgroup, &disk.number, flow.read_share()));
+                    io_max = Some(IoMax::new(cgroup, disk, flow.read_share()));
                 }
                 (Some(cgroup), _) => {
                     notes.extend(
@@ -74,7 +78,7 @@ impl Shaper {
             let stream = &mut self.resources[at].streams[index];
             (stream.obstacle, stream.notes) = (obstacle, notes);
             if stream.cgroup != found {
-                stream.release(&self.kernel, &mut self.journal)?;
+                stream.release(&self.kernel, &mut self.custody.journal)?;
                 found.iter().for_each(|cgroup| self.kernel.bind(stream.slot, key, cgroup.id));
                 (stream.cgroup, stream.io_max) = (found, io_max);
             }

@@ -4,6 +4,7 @@
 //! does. Each write also starts the kernel's slice anew, so small changes are not written.
 
 use super::meter::{Amounts, Limits};
+use super::place::Disk;
 use crate::Result;
 use crate::cgroups::Cgroup;
 use crate::journal::{Journal, Part, Setting, is_gone};
@@ -47,6 +48,10 @@ pub struct IoMax {
     setting: Setting,
     divisions: [Division; 2],
     ticks: u32,
+    /// The kernel splits a request that is larger than this, and counts each piece as an operation.
+    largest: f64,
+    /// The pieces in its latest reads, and in its latest writes.
+    pieces: [f64; 2],
     /// What we last wrote, as numbers and as text.
     written: Option<([[f64; 2]; 2], String)>,
     /// Why the limit is not in force.
@@ -64,8 +69,8 @@ fn value(line: &str, key: &str) -> f64 {
 }
 
 impl IoMax {
-    pub fn new(cgroup: &Cgroup, disk: &str, reads: f64) -> Self {
-        let part = Part::Line { key: disk.to_owned(), absent: UNLIMITED.to_owned() };
+    pub fn new(cgroup: &Cgroup, disk: &Disk, reads: f64) -> Self {
+        let part = Part::Line { key: disk.number.clone(), absent: UNLIMITED.to_owned() };
         Self {
             setting: cgroup.setting("io.max").part(part),
             divisions: [(); 2].map(|()| Division {
@@ -74,6 +79,8 @@ impl IoMax {
                 seconds: 0.0,
             }),
             ticks: 0,
+            largest: disk.queue("max_sectors_kb").map_or(f64::INFINITY, |kib| kib as f64 * 1024.0),
+            pieces: [1.0; 2],
             written: None,
             obstacle: None,
         }
@@ -81,6 +88,10 @@ impl IoMax {
 
     pub fn note(&mut self, done: Amounts, seconds: f64, limits: Limits) {
         self.ticks += 1;
+        let [ops, bytes] = done;
+        for way in (0..2).filter(|way| ops[*way] > 0.0) {
+            self.pieces[way] = (bytes[way] / ops[way] / self.largest).ceil().max(1.0);
+        }
         for ((division, done), limit) in self.divisions.iter_mut().zip(done).zip(limits) {
             division.done = [0, 1].map(|way| division.done[way] + done[way]);
             division.seconds += seconds;
@@ -101,9 +112,10 @@ impl IoMax {
     ) -> Result<bool> {
         let wanted = [0, 1].map(|unit| {
             let limit = limits[unit].unwrap_or(f64::INFINITY);
-            self.divisions[unit]
-                .parts()
-                .map(|part| in_whole_slices((limit * part).max(LEAST[unit]).round()))
+            let (parts, pieces) = (self.divisions[unit].parts(), [self.pieces, [1.0; 2]][unit]);
+            [0, 1].map(|way| {
+                in_whole_slices((limit * parts[way] * pieces[way]).max(LEAST[unit]).round())
+            })
         });
         let is_near = |(ours, theirs): (&f64, &f64)| {
             ours == theirs || (ours / theirs - 1.0).abs() <= tolerance

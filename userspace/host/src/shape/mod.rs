@@ -32,9 +32,9 @@ pub use stats::{FlowStats, ResourceStats, ShapeStats};
 
 use crate::abi::{TT_MAX_FLOWS, TT_MAX_RESOURCES, tt_traffic};
 use crate::cgroups::Cgroup;
-use crate::journal::Journal;
+use crate::journal::Custody;
 use crate::station::Mechanism;
-use crate::{Backoff, Error, Result};
+use crate::{Error, Result};
 
 /// The most flows that there can be.
 pub const MAX_FLOWS: usize = TT_MAX_FLOWS as usize;
@@ -49,8 +49,7 @@ const FOLLOWED_AT_ONCE: usize = 64;
 /// See the module.
 pub struct Shaper {
     kernel: Kernel,
-    /// `None` when observing, or once it has failed.
-    journal: Option<Journal>,
+    custody: Custody,
     root: Cgroup,
     resources: Vec<resource::Resource>,
     /// Each flow's resource and its place there.
@@ -61,9 +60,6 @@ pub struct Shaper {
     covering: bool,
     refused: BTreeMap<Refusal, u64>,
     writes: u64,
-    /// Why nothing is enforced, and when to try the journal again.
-    halted: Option<(String, Time)>,
-    backoff: Backoff,
     followed: usize,
     ticked_at: Time,
     chores_at: Time,
@@ -74,7 +70,7 @@ impl Shaper {
     pub fn open(observe: bool) -> Result<Self> {
         Ok(Self {
             root: Cgroup::root()?,
-            journal: (!observe).then(|| Journal::open(Shape::NAME)).transpose()?,
+            custody: Custody::open(Shape::NAME, observe)?,
             kernel: Kernel::load()?,
             resources: Vec::new(),
             places: BTreeMap::new(),
@@ -83,8 +79,6 @@ impl Shaper {
             covering: false,
             refused: BTreeMap::new(),
             writes: 0,
-            halted: None,
-            backoff: Backoff::new(Span::secs(1), Span::secs(60)),
             followed: 0,
             ticked_at: crate::now(),
             chores_at: Time(0),
@@ -120,14 +114,14 @@ impl Shaper {
                 })
             };
             for mut stream in resource.streams.extract_if(.., |stream| !stays(stream)) {
-                result = result.and(stream.release(&self.kernel, &mut self.journal));
+                result = result.and(stream.release(&self.kernel, &mut self.custody.journal));
                 self.kernel.free_slot(stream.slot);
                 self.news.push(Event::Gone(stream.id));
             }
             if wanted.is_some() {
                 self.resources.push(resource);
             } else {
-                result = result.and(resource.release(&self.kernel, &mut self.journal));
+                result = result.and(resource.release(&self.kernel, &mut self.custody.journal));
                 self.kernel.free_slot(resource.slot);
             }
         }
@@ -189,10 +183,7 @@ impl Shaper {
 
     /// With no journal there are no limits.
     fn halt(&mut self, cause: &Error) {
-        tracing::error!("shape: {cause}; every flow is unshaped until that works again");
-        let now = crate::now();
-        (self.journal, self.halted) =
-            (None, Some((cause.to_string(), now + self.backoff.next(now))));
+        self.custody.halt(cause);
         for resource in &mut self.resources {
             // With no journal there is nothing left that could fail.
             let _ = resource.release(&self.kernel, &mut None);
@@ -202,7 +193,7 @@ impl Shaper {
 
     /// With `look`, io.max is read even if it should be as we want it.
     fn enforce(&mut self, at: usize, index: usize, look: bool) -> Result<()> {
-        let Some(journal) = &mut self.journal else { return Ok(()) };
+        let Some(journal) = &mut self.custody.journal else { return Ok(()) };
         let resource::Resource { streams, profile, .. } = &mut self.resources[at];
         let Stream { flow, meter, allowance, io_max, slot, .. } = &mut streams[index];
         let share = meter.bound(flow, *allowance, profile).0;
@@ -225,7 +216,7 @@ impl Shaper {
 
     fn chores(&mut self, flows: usize) -> Result<()> {
         for resource in &mut self.resources {
-            resource.follow(&self.kernel, &mut self.journal)?;
+            resource.follow(&self.kernel, &mut self.custody.journal)?;
         }
         let (all, count) = (self.places.values().copied().cycle(), flows.min(self.places.len()));
         let chosen: Vec<_> = all.skip(self.followed).take(count).collect();
@@ -275,14 +266,7 @@ impl Shaper {
     fn turn(&mut self, now: Time, events: &mut Vec<Event>) -> Result<()> {
         self.measure(now - self.ticked_at, events);
         self.ticked_at = now;
-        if let Some((_, retry_at)) = &mut self.halted
-            && *retry_at <= now
-        {
-            *retry_at = now + self.backoff.next(now);
-            self.journal = Journal::open(Shape::NAME).ok();
-            self.halted.take_if(|_| self.journal.is_some());
-        }
-        self.journal.iter_mut().try_for_each(|journal| journal.beat(now))?;
+        self.custody.renew(now)?;
         if self.chores_at <= now {
             self.chores_at = now + CHORES;
             self.chores(FOLLOWED_AT_ONCE)?;

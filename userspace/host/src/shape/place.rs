@@ -89,6 +89,18 @@ impl Disk {
         !self.folder.join("mq").exists()
     }
 
+    /// One of its queue's settings.
+    pub(super) fn queue(&self, file: &str) -> Option<u64> {
+        text(self.folder.join("queue").join(file))?.parse().ok()
+    }
+
+    /// Whether it or one of its partitions is swap.
+    pub(super) fn has_swap(&self) -> bool {
+        let swaps = text("/proc/swaps").unwrap_or_default();
+        let mut paths = swaps.lines().skip(1).filter_map(|line| line.split(' ').next());
+        paths.any(|path| Self::of(Path::new(path)).is_ok_and(|disk| disk.number == self.number))
+    }
+
     pub(super) fn key(&self) -> u64 {
         let number = |part: Option<&str>| part.and_then(|part| part.parse().ok()).unwrap_or(0u64);
         let mut parts = self.number.split(':');

@@ -10,9 +10,13 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 /// "tr". The kernel's own qdiscs have the handle 0, and `tc` numbers an operator's from 0x8001.
 const OUR_HANDLE: u32 = 0x7472 << 16;
 const ROOT: u32 = u32::MAX;
+const TCA_FQ_PLIMIT: u16 = 1;
 const TCA_FQ_FLOW_PLIMIT: u16 = 2;
 /// For each socket. At fq's usual 100, small datagrams that have been paid for would be dropped.
 const PACKETS_A_SOCKET: u32 = 1000;
+/// For all of a queue's sockets. The packets that one flow has waiting could fill fq's usual 10,000,
+/// and then others' would be dropped.
+const PACKETS_A_QUEUE: u32 = 500_000;
 
 pub const DEFAULT: &str = "default";
 pub const OURS: &str = "trimtab";
@@ -110,8 +114,9 @@ pub fn read(interface: u32) -> io::Result<Root> {
 fn add(interface: u32, parent: u32, handle: u32, kind: &str) -> io::Result<()> {
     let mut attributes = attribute(libc::TCA_KIND, format!("{kind}\0").as_bytes());
     if kind == "fq" {
-        let limit = attribute(TCA_FQ_FLOW_PLIMIT, PACKETS_A_SOCKET.as_bytes());
-        attributes.extend(attribute(libc::TCA_OPTIONS, &limit));
+        let limits = [(TCA_FQ_PLIMIT, PACKETS_A_QUEUE), (TCA_FQ_FLOW_PLIMIT, PACKETS_A_SOCKET)]
+            .map(|(kind, packets)| attribute(kind, packets.as_bytes()));
+        attributes.extend(attribute(libc::TCA_OPTIONS, &limits.concat()));
     }
     // Without NLM_F_REPLACE, this displaces only a qdisc of the kernel's own.
     let flags = (libc::NLM_F_CREATE | libc::NLM_F_EXCL) as u16;

@@ -122,7 +122,7 @@ impl Shaper {
             allowed_share: resource.describe(stream).allowed,
             credit_seconds: flow.credit.map(|_| stream.meter.credit.max(0.0)),
             reason: stream.reason.0,
-            enforced: hindrance.is_none() && self.journal.is_some(),
+            enforced: hindrance.is_none() && self.custody.journal.is_some(),
             notes: hindrance.map_or_else(
                 || stream.notes.clone(),
                 |cause| vec![format!("not enforced: {cause}")],
@@ -158,7 +158,7 @@ impl Shaper {
             resources: self.resources.iter().map(describe).collect(),
             writes: self.writes,
             refused: self.refused.clone(),
-            halted: self.halted.as_ref().map(|(cause, _)| cause.clone()),
+            halted: self.custody.halted(),
         }
     }
 

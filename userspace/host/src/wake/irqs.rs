@@ -70,7 +70,8 @@ impl Waker {
         for irq in named.union(&known) {
             if self.irqs.get(irq).is_some_and(|it| it.name != name_of(*irq)) {
                 self.irqs.remove(irq);
-                self.journal
+                self.custody
+                    .journal
                     .iter_mut()
                     .try_for_each(|journal| journal.restore(&[&affinity(*irq)]))?;
             }
@@ -78,6 +79,23 @@ impl Waker {
                 self.note_irq(*irq).named = named.contains(irq);
             }
             self.publish_irq(*irq);
+        }
+        Ok(())
+    }
+
+    /// The kernel rewrites the affinity of an interrupt whose only CPU goes, and never puts it back.
+    pub(super) fn release_offline_irqs(&mut self) -> Result<()> {
+        let known: Vec<Irq> = self.irqs.keys().copied().collect();
+        for irq in known {
+            let steered = self.irqs.get_mut(&irq).map(|it| &mut it.steered);
+            let left = steered.and_then(|it| it.take_if(|(cpu, _)| !self.online.contains(*cpu)));
+            let Some((cpu, _)) = left else { continue };
+            let setting = affinity(irq);
+            if let (Some(journal), Ok(present)) = (&mut self.custody.journal, setting.read()) {
+                journal.intend(&setting, &cpu.0.to_string(), &present)?;
+                journal.restore(&[&setting])?;
+            }
+            self.publish_irq(irq);
         }
         Ok(())
     }
@@ -90,7 +108,7 @@ impl Waker {
         if it.obstacle.is_some() || it.steered.is_some_and(|(_, at)| now - at < DWELL) {
             return Ok(it.obstacle.or(Some(Refusal::TooSoon)));
         }
-        if let Some(journal) = &mut self.journal {
+        if let Some(journal) = &mut self.custody.journal {
             let (setting, after) = (affinity(irq), cpu.0.to_string());
             let Ok(before) = setting.read() else { return Ok(Some(Refusal::Unknown)) };
             // The guardian puts the original back while we hang.

@@ -23,7 +23,7 @@ pub use stats::{Counters, IrqStats, QueueStats, WakeStats};
 
 use crate::abi::*;
 use crate::cgroups::Cgroup;
-use crate::journal::Journal;
+use crate::journal::Custody;
 use crate::station::Mechanism;
 use crate::{Doing, Result};
 
@@ -42,9 +42,7 @@ struct Queue {
 pub struct Waker {
     kernel: Kernel,
     modules: Modules,
-    /// `None` when observing, or once it has failed.
-    journal: Option<Journal>,
-    observing: bool,
+    custody: Custody,
     root: Option<Cgroup>,
     named: Vec<String>,
     plan: Plan,
@@ -59,7 +57,6 @@ pub struct Waker {
     /// How many of the plan's cgroups BPF had no room for.
     unruled: usize,
     /// Why interrupts are no longer moved.
-    halted: Option<String>,
     tick_at: Time,
     chores_at: Time,
 }
@@ -82,10 +79,9 @@ impl Waker {
     /// Loads the BPF program and opens the journal. Nobody is favoured until there is a plan.
     pub fn open(observe: bool) -> Result<Self> {
         Ok(Self {
-            journal: (!observe).then(|| Journal::open(Wake::NAME)).transpose()?,
+            custody: Custody::open(Wake::NAME, observe)?,
             kernel: Kernel::load()?,
             modules: Modules::default(),
-            observing: observe,
             root: Cgroup::root().ok(),
             named: Vec::new(),
             plan: Plan::default(),
@@ -97,7 +93,6 @@ impl Waker {
             steerings: 0,
             refused: BTreeMap::new(),
             unruled: 0,
-            halted: None,
             tick_at: Time(0),
             chores_at: Time(0),
         })
@@ -119,7 +114,7 @@ impl Waker {
             for pattern in &patterns.0 {
                 // The root has this id even where the tree cannot be seen.
                 let ids = match &self.root {
-                    _ if pattern.levels().next().is_none() => vec![1],
+                    _ if pattern.is_root() => vec![1],
                     Some(root) => root.matching(pattern).iter().map(|found| found.id).collect(),
                     None => Vec::new(),
                 };
@@ -132,7 +127,7 @@ impl Waker {
     fn enact(&mut self, plan: Plan) -> Result<()> {
         let old = std::mem::replace(&mut self.plan, plan);
         self.follow_cgroups();
-        if self.observing {
+        if self.custody.observing {
             return Ok(());
         }
         let Plan { slice, budget, period, workers, poll, .. } = self.plan;
@@ -180,8 +175,7 @@ impl Waker {
 
     /// Boosts need no journal, and go on without one.
     fn halt(&mut self, cause: &crate::Error) {
-        tracing::error!("wake: {cause}; interrupts are back where they were");
-        (self.journal, self.halted) = (None, Some(cause.to_string()));
+        self.custody.halt(cause);
         self.irqs.values_mut().for_each(|irq| irq.steered = None);
     }
 
@@ -192,20 +186,17 @@ impl Waker {
         }
         let chores = self.chores_at <= now;
         self.modules.follow(&self.kernel, chores);
-        self.journal.iter_mut().try_for_each(|journal| journal.beat(now))?;
-        if chores {
-            self.chores_at = now + CHORES;
-            self.queues.retain(|_, queue| now - queue.active_at < MEMORY);
+        self.custody.renew(now)?;
+        if chores || self.irqs.values().any(|irq| irq.steered.is_some()) {
             let online = cpus("online");
             if std::mem::replace(&mut self.online, online) != online {
                 events.push(Event::Cpus(online));
+                self.release_offline_irqs()?;
             }
-            if self.halted.is_some()
-                && !self.observing
-                && let Ok(journal) = Journal::open(Wake::NAME)
-            {
-                (self.journal, self.halted) = (Some(journal), None);
-            }
+        }
+        if chores {
+            self.chores_at = now + CHORES;
+            self.queues.retain(|_, queue| now - queue.active_at < MEMORY);
             self.enact(self.plan.clone())?;
             self.follow_irqs()?;
         }
@@ -219,7 +210,7 @@ impl Waker {
                 self.enact((**plan).clone()).map(|()| None)?
             }
             Decision::Plan(_) => Some((Refusal::Bounds, Event::PlanRefused(Refusal::Bounds))),
-            Decision::Steer(irq, cpu) if self.halted.is_none() => {
+            Decision::Steer(irq, cpu) if self.custody.halted().is_none() => {
                 self.steer(*irq, *cpu, now)?.map(|why| (why, Event::Refused(*irq, why)))
             }
             _ => None,
@@ -239,7 +230,7 @@ impl Mechanism for Waker {
     fn tend(&mut self, now: Time, events: &mut Vec<Event>) -> Time {
         if self.tick_at <= now
             && let Err(cause) = self.turn(now, events)
-            && self.halted.is_none()
+            && self.custody.halted().is_none()
         {
             self.halt(&cause);
         }

@@ -20,11 +20,15 @@ enum State {
 #[derive(Default)]
 pub struct Modules([State; MODULES.len()]);
 
-/// One that is built in has no state.
+/// One that is built in has no state, and without parameters no folder either.
 fn is_live(module: &str) -> bool {
     let folder = Path::new("/sys/module").join(module);
+    let is_built_in = || match module {
+        "ib_uverbs" => Path::new("/sys/class/infiniband_verbs").exists(),
+        _ => folder.join("parameters").exists(),
+    };
     std::fs::read_to_string(folder.join("initstate"))
-        .map_or_else(|_| folder.join("parameters").exists(), |state| state.trim() == "live")
+        .map_or_else(|_| is_built_in(), |state| state.trim() == "live")
 }
 
 impl Modules {

@@ -115,7 +115,7 @@ pub struct WakeStats {
 
 impl Waker {
     fn is_boosting(&self) -> bool {
-        self.plan.budget > Span::ZERO && !self.observing && feed::is_joined(Partner::Wake)
+        self.plan.budget > Span::ZERO && !self.custody.observing && feed::is_joined(Partner::Wake)
     }
 
     /// For `status`.
@@ -131,7 +131,7 @@ impl Waker {
         queues.sort_by_key(|queue| Reverse(queue.completions));
 
         let mut warnings: Vec<String> = self.modules.failures().collect();
-        if !self.observing && !feed::is_joined(Partner::Wake) {
+        if !self.custody.observing && !feed::is_joined(Partner::Wake) {
             warnings.push(
                 "no thread is boosted without Trimtab's scheduler; add a [sched] section".into(),
             );
@@ -163,7 +163,7 @@ impl Waker {
             refused: self.refused.clone(),
             queues: queues.into_iter().take(LISTED).cloned().collect(),
             irqs: self.irqs.iter().map(describe).collect(),
-            halted: self.halted.clone(),
+            halted: self.custody.halted(),
             warnings,
         }
     }
@@ -191,7 +191,7 @@ impl Waker {
             else {
                 continue;
             };
-            let verb = if self.observing { "would have had" } else { "had" };
+            let verb = if self.custody.observing { "would have had" } else { "had" };
             remarks.extend(it.steered.map(|(cpu, at)| {
                 Remark::new(
                     Some(at),

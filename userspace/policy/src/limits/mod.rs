@@ -64,7 +64,7 @@ pub struct Usage {
     pub pinned: Bytes,
     /// The part of the page cache that is mapped or has been used twice.
     pub warm: Bytes,
-    /// How much that was evicted has been read back since the last report.
+    /// How much page cache that was evicted has been read back since the last report.
     pub refaulted: Bytes,
     /// It has run into its limit since the last report.
     pub breached: bool,
