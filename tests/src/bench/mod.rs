@@ -2,6 +2,7 @@
 
 mod cores;
 mod daemon;
+mod inputs;
 mod latency;
 mod limits;
 mod members;
@@ -52,6 +53,8 @@ enum Suite {
     Disk,
     /// The same on a link, and the pacer's cost.
     Link,
+    /// Configs, recordings and journals, large and too large.
+    Inputs,
     /// A short tour.
     Demo,
 }
@@ -80,6 +83,7 @@ pub fn run(args: &Args) {
             Suite::Wake => wake::run(),
             Suite::Disk => shape::disk(),
             Suite::Link => shape::link(),
+            Suite::Inputs => inputs::run(),
             Suite::Demo => latency::demo(),
         }
     }

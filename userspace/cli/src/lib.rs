@@ -5,6 +5,8 @@
 //! four, and leaves the service to `daemon::Stationed`.
 
 mod args;
+#[cfg(test)]
+mod bad_input;
 mod catalogue;
 mod choice;
 mod commands;

@@ -108,8 +108,7 @@ impl WrittenApp {
         if self.cpu.is_none() && self.memory.is_none() {
             return Err(Mistake::at(&self.name, "an app needs a budget: `cpu`, `memory` or both"));
         }
-        if cgroups.0.is_empty() || cgroups.0.iter().any(|pattern| pattern.levels().next().is_none())
-        {
+        if cgroups.0.is_empty() || cgroups.0.iter().any(Pattern::is_root) {
             return Err(Mistake::at(
                 &self.cgroups,
                 "an app needs at least one cgroup, and the root cannot be limited",

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use toml::Spanned;
 use trimtab_host::memtier::Target;
 use trimtab_policy::memtier::Memtier;
-use trimtab_policy::{Bytes, Entry, Pattern, Span};
+use trimtab_policy::{Bytes, Entry, Pattern, Rate, Span};
 
 use crate::choice::{Choice, WrittenParams};
 use crate::config::{Mistake, within};
@@ -39,8 +39,8 @@ struct WrittenTarget {
     slow: Spanned<String>,
     epoch: Option<Spanned<Span>>,
     batch: Option<Spanned<Bytes>>,
-    rate: Option<Spanned<Bytes>>,
-    max_refaults: Option<Spanned<Bytes>>,
+    rate: Option<Spanned<Rate>>,
+    max_refaults: Option<Spanned<Rate>>,
     max_pressure: Option<Spanned<f64>>,
 }
 
@@ -53,7 +53,7 @@ impl WrittenTarget {
                 format!("there can be at most {MAX_TARGETS} targets"),
             ));
         }
-        if cgroup.levels().next().is_none() {
+        if cgroup.is_root() {
             return Err(Mistake::at(
                 &self.cgroup,
                 "the root cannot be a target; name a cgroup below it",
@@ -74,15 +74,18 @@ impl WrittenTarget {
         {
             return Err(Mistake::at(batch, "a batch's size must be a power of two"));
         }
-        let speeds = Bytes::kib(4)..=Bytes::mib(1 << 20);
+        let speed = |written: Option<Spanned<Rate>>, default_mib: u64| {
+            let rate = within(written, Rate(4 << 10)..=Rate(1 << 40))?;
+            Ok::<_, Mistake>(rate.map_or(Bytes::mib(default_mib), |rate| Bytes(rate.0)))
+        };
         Ok(Target {
             cgroup: cgroup.clone(),
             slow: self.slow.get_ref().parse().map_err(|cause| Mistake::at(&self.slow, cause))?,
             epoch: within(self.epoch, Span::secs(1)..=Span::secs(3600))?
                 .unwrap_or(Span::millis(38_400)),
             batch: within(self.batch, Bytes::kib(16)..=Bytes::mib(64))?.unwrap_or(Bytes::kib(256)),
-            rate: within(self.rate, speeds.clone())?.unwrap_or(Bytes::mib(256)),
-            max_refaults: within(self.max_refaults, speeds)?.unwrap_or(Bytes::mib(16)),
+            rate: speed(self.rate, 256)?,
+            max_refaults: speed(self.max_refaults, 16)?,
             max_pressure: within(self.max_pressure, 0.0..=100.0)?.unwrap_or(10.0),
         })
     }

@@ -54,7 +54,7 @@ impl EnclaveStatus {
                 format!(", replaced by the built-in plan: {cause}")
             }
             (EngineKind::Fallback, None) => ", not running".to_owned(),
-            (EngineKind::Remote, _) => ", run by the agent".to_owned(),
+            (EngineKind::Remote, _) => ", on the agent".to_owned(),
             (EngineKind::Local, _) => String::new(),
         };
         let program = self.program.as_ref().map_or(String::new(), |path| format!(" ({path})"));

@@ -152,7 +152,7 @@ impl WrittenFlow {
     fn check(self) -> Result<Flow, Mistake> {
         check_name(&self.name, "a flow")?;
         let (class, cgroup) = (self.class()?, self.cgroup.get_ref());
-        if cgroup.levels().next().is_none() || cgroup.to_string().contains(['*', '?']) {
+        if cgroup.is_root() || cgroup.to_string().contains(['*', '?']) {
             return Err(Mistake::at(
                 &self.cgroup,
                 "a flow is one cgroup below the root, with all that is in it",
