@@ -30,6 +30,7 @@ newest|basics:: faults::a_free|--cpus 4
 6.18|cgroups:: engine:: swap:: tools:: outside:: ::smp::|--cpus 2 --device virtio-rng-pci
 newest|cgroups::weights_and swap::every|--cpus 2
 6.18|topology::|$numa
+6.18|soak:: --nocapture|--cpus 2 --device virtio-rng-pci,max-bytes=1024,period=100
 6.18|limits::cpu limits::journal limits::memory limits::operators|--icount
 6.18|memtier::safety memtier::commands|$tiered
 6.18|shape::disks shape::links shape::profiles wake::bounds wake::shim|--icount
@@ -59,6 +60,7 @@ boot() {
 	say "Linux $kernel, ${machine%% --qemu*}: $modules"
 	# shellcheck disable=SC2086 # The machine and the modules are lists of words.
 	"$ROOT/scripts/guest.sh" --kernel "$kernel" $machine --bin "$files/." "${more[@]}" --timeout 2400 -- \
+		env SOAK_SECONDS="${SOAK_SECONDS:-120}" SEED="${SEED:-1}" \
 		guest-tests --test-threads 1 $modules </dev/null || echo "$kernel $modules" >>"$logs/failed"
 }
 

@@ -14,6 +14,7 @@ mod old_kernel;
 mod outside;
 mod policies;
 mod shape;
+mod soak;
 mod swap;
 mod systemd;
 mod tools;

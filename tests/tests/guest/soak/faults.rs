@@ -1,0 +1,169 @@
+//! What the soak does to the host. Each fault leaves its mark for the next to meet.
+
+use rand::Rng;
+use rand::rngs::SmallRng;
+use rand::seq::IndexedRandom;
+use rustix::process::Signal;
+use trimtab_tests::cgroup::Cgroup;
+use trimtab_tests::daemon::Daemon;
+use trimtab_tests::guest::{Process, sh, wait_until, write};
+use trimtab_tests::limits::blank_file;
+use trimtab_tests::offload::{agent, await_engines, status};
+use trimtab_tests::wake::{Pair, SHIM, await_hooks};
+
+use super::world::{ALL, World, config};
+use crate::{POLICIES, pin};
+
+pub struct Soak {
+    pub agent: Option<Process>,
+    pub daemon: Daemon,
+    pub world: World,
+    pub linked: bool,
+    pub random: SmallRng,
+}
+
+type Fault = fn(&mut Soak);
+
+pub const FAULTS: [(&str, Fault); 11] = [
+    ("swaps", Soak::swap),
+    ("swaps", Soak::swap),
+    ("a reload", Soak::reload),
+    ("a bad reload and a bad swap", Soak::blunder),
+    ("a policy panics", Soak::panic),
+    ("a policy's process is killed", Soak::kill_engine),
+    ("the agent is killed, paused or replaced", Soak::harm_agent),
+    ("a CPU goes and comes", Soak::hotplug),
+    ("cgroups come and go", Soak::churn),
+    ("memory pressure", Soak::squeeze),
+    ("completions", Soak::complete),
+];
+
+impl Soak {
+    fn one_of<T: Copy>(&mut self, choices: &[T]) -> T {
+        *choices.choose(&mut self.random).unwrap()
+    }
+
+    /// Back to the first config, with every policy where it should be.
+    pub fn calm(&mut self) {
+        self.agent = self.agent.take().or_else(|| self.linked.then(agent));
+        self.daemon.reload(&config(self.linked, ALL, 0)).ok();
+        await_engines(if self.linked { "remote" } else { "local" });
+        await_hooks();
+        sh("trimtab status").ok();
+    }
+
+    fn swap_in(&self, subsystem: &str, policy: &str) {
+        if !status()[subsystem].is_null() {
+            sh(&format!("trimtab swap {subsystem} {policy}")).ok();
+        }
+    }
+
+    fn swap(&mut self) {
+        for (subsystem, policies) in [
+            ("sched", &POLICIES[..]),
+            ("limits", &["headroom", "escra"]),
+            ("memtier", &["sol", "age"]),
+            ("wake", &["boost", "poll"]),
+            ("shape", &["arcus", "static"]),
+        ] {
+            let policy = self.one_of(policies);
+            self.swap_in(subsystem, policy);
+        }
+    }
+
+    fn reload(&mut self) {
+        let on = ALL.map(|_| self.random.random_bool(0.85));
+        self.daemon.reload(&config(self.linked, on, self.random.random_range(0..3))).ok();
+    }
+
+    fn blunder(&mut self) {
+        let bad = config(self.linked, ALL, 1).replace("iops = 300", "iops = 30000");
+        self.daemon.reload(&bad).refused("is refused");
+        self.daemon.swap("puppet act=panic-at-start").refused("too soon");
+    }
+
+    fn panic(&mut self) {
+        let (subsystem, policy) = self.one_of(&[
+            ("sched", "puppet act=panic"),
+            ("limits", "puppet act=panic"),
+            ("memtier", "puppet act=panic"),
+            ("shape", "puppet"),
+        ]);
+        let fallbacks = || status()[subsystem]["fallbacks"].as_u64();
+        let before = fallbacks();
+        self.swap_in(subsystem, policy);
+        wait_until("the host to cover", || before.is_none() || fallbacks() > before);
+    }
+
+    fn kill_engine(&mut self) {
+        self.daemon.swap("/usr/local/bin/my-policy").ok();
+        let old = sh("pidof my-policy").ok();
+        sh(&format!("kill -KILL {old}")).ok();
+        wait_until("a new process", || {
+            ![old.as_str(), ""].contains(&sh("pidof my-policy").out.as_str())
+        });
+    }
+
+    fn harm_agent(&mut self) {
+        let Some(mut old) = self.agent.take() else { return };
+        let connections = || status()["link"]["connections"].as_u64();
+        let before = connections();
+        match self.one_of(&[Some(Signal::KILL), Some(Signal::STOP), None]) {
+            Some(signal) => {
+                old.signal(signal);
+                wait_until("the host to take over", || {
+                    !status().to_string().contains("\"remote\"")
+                });
+                drop(old);
+                self.agent = Some(agent());
+            }
+            None => {
+                self.agent = Some(agent());
+                assert!(old.wait().success());
+            }
+        }
+        wait_until("the new agent", || connections() > before);
+    }
+
+    fn hotplug(&mut self) {
+        for online in ["0", "1"] {
+            let attachment = trimtab_tests::guest::enable_seq();
+            write("/sys/devices/system/cpu/cpu1/online", online);
+            wait_until("the scheduler to come back", || {
+                trimtab_tests::guest::enable_seq() > attachment
+                    && self.daemon.status()["state"] == "attached"
+            });
+        }
+    }
+
+    fn churn(&mut self) {
+        let jobs = (0..self.random.random_range(2..8)).map(|number| {
+            let group = Cgroup::new(&format!("shop/job {number}"));
+            (Process::spawn(&group.enter("sh -c 'while :; do sleep 0.05; done'")), group)
+        });
+        let jobs: Vec<_> = jobs.collect();
+        jobs.iter().for_each(|(job, _)| job.await_cpu_time(0.002));
+    }
+
+    fn squeeze(&mut self) {
+        let (act, member) = (self.random.random_range(0..4), self.random.random_range(0..2));
+        let (member, outsider) = (&self.world.app.members[member], &self.world.outsider);
+        match act {
+            0 => assert!(member.allocator("120").allocate().is_some()),
+            1 => assert!(outsider.allocator("48 --small").allocate().is_some()),
+            2 => {
+                let file = blank_file("backup", 100);
+                sh(&member.enter(&format!("dd if={file} of=/dev/null bs=1M"))).ok();
+            }
+            // It fails when it cannot find that much.
+            _ => _ = std::fs::write("/sys/fs/cgroup/memory.reclaim", "64M"),
+        }
+    }
+
+    fn complete(&mut self) {
+        wait_until("the CPU", || pin(self.world.interrupted.pid(), &[1]).is_ok());
+        let prefix = self.one_of(&["", SHIM]);
+        let line = format!("{prefix} ibv_rc_pingpong -e -d rxe0 -g 1 -s 64 -n 50");
+        assert!(Pair::listen(&line).run().contains("50 iters"));
+    }
+}

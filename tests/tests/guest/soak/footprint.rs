@@ -1,0 +1,62 @@
+//! What the daemon holds, by the kernel's account.
+
+use serde_json::Value;
+use trimtab_tests::daemon::Daemon;
+use trimtab_tests::guest::{read, sh, wait_for};
+
+#[derive(Debug, Clone, Copy)]
+pub struct Footprint {
+    /// Anonymous, in DRAM or in swap.
+    memory_kib: usize,
+    descriptors: usize,
+    threads: usize,
+    maps: usize,
+    /// In the maps that can grow.
+    entries: usize,
+}
+
+impl Footprint {
+    fn of(daemon: &Daemon) -> Self {
+        let folder = format!("/proc/{}", daemon.process.pid());
+        let count = |name: &str| std::fs::read_dir(format!("{folder}/{name}")).unwrap().count();
+        let status = read(&format!("{folder}/status"));
+        let kib = |key: &str| -> usize {
+            status.split_once(key).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+        };
+        let (descriptors, threads) = (count("fd"), count("task"));
+        let maps: Vec<Value> = sh("bpftool -j map").json();
+        let entries = |map: &Value| {
+            let dump = sh(&format!("bpftool -j map dump id {}", map["id"])).out;
+            serde_json::from_str::<Vec<Value>>(&dump).map_or(0, |entries| entries.len())
+        };
+        Self {
+            memory_kib: kib("RssAnon:") + kib("VmSwap:"),
+            descriptors,
+            threads,
+            maps: maps.len(),
+            entries: maps.iter().filter(|map| map["type"] == "hash").map(entries).sum(),
+        }
+    }
+
+    /// Of two looks, since the daemon may have been in the middle of something.
+    pub fn least(daemon: &Daemon) -> Self {
+        let looks = [Self::of(daemon), Self::of(daemon)];
+        looks.into_iter().min_by_key(|it| it.descriptors + it.threads + it.maps).unwrap()
+    }
+
+    /// The allocator keeps some of what is freed, and a few entries come and go with the load.
+    pub fn await_within(daemon: &Daemon, early: Self) -> Self {
+        wait_for("the footprint to be what it was", || {
+            let now = Self::of(daemon);
+            let is_within = now.memory_kib <= early.memory_kib * 3 / 2
+                && now.descriptors <= early.descriptors
+                && now.threads <= early.threads
+                && now.maps <= early.maps
+                && now.entries <= early.entries + 8;
+            if !is_within {
+                println!("{now:?} against {early:?}");
+            }
+            is_within.then_some(now)
+        })
+    }
+}
