@@ -1,10 +1,11 @@
 # `make` builds target/release/. Each target installs what it needs first; see scripts/setup.sh.
 
-.PHONY: build demo demo-offload test bench shell lint install uninstall deb guest card
+.PHONY: build kube demo demo-offload test test-cluster soak fuzz bench shell lint install uninstall deb guest card
 
 RELEASE = $(or $(CARGO_TARGET_DIR),target)/release
 # Tests of the largest crates run no slower for being compiled in a fraction of the time.
 UNOPTIMISED = $(foreach crate,trimtab trimtab-tests,--config profile.release.package.$(crate).opt-level=0)
+UNIT_TESTS = cargo test --release --locked --workspace $(UNOPTIMISED)
 SHIM_FLAGS = -O2 -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -fPIC -shared -pthread -fvisibility=hidden \
 	-Iuserspace/hint/include
 
@@ -13,6 +14,9 @@ build:
 	cargo build --release --locked --workspace
 	@cp --remove-destination "$$(scripts/agent.sh)" $(RELEASE)/
 	$(CC) $(SHIM_FLAGS) $(CFLAGS) userspace/verbs/*.c -o $(RELEASE)/libtrimtab_verbs.so -libverbs
+
+kube:
+	cargo build --release --locked --manifest-path cluster/Cargo.toml --target-dir $(RELEASE)/..
 
 guest: build
 	@scripts/setup.sh guest
@@ -28,8 +32,18 @@ demo: guest
 
 # ONLY="enclaves 6.16" runs only the boots that mention one of those words.
 test: card
-	cargo test --release --locked --workspace $(UNOPTIMISED)
+	$(UNIT_TESTS)
 	@scripts/test.sh $(ONLY)
+
+# SEED=N repeats the faults of an earlier run.
+soak: guest
+	@SOAK_SECONDS=1200 SEED=$(or $(SEED),$$(date +%s)) scripts/test.sh soak::
+
+fuzz: build
+	PROPTEST_CASES=$(or $(CASES),20000) PROPTEST_RNG_SEED=$(or $(SEED),$$(date +%s)) $(UNIT_TESTS)
+
+test-cluster: guest
+	@scripts/cluster.sh
 
 # SUITES="switching latency" runs only those.
 bench: guest

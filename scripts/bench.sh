@@ -5,7 +5,7 @@
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
 
-[ $# -gt 0 ] || set -- switching latency memcached daemon curve cores limits members batches pages store step offload ring wake disk link
+[ $# -gt 0 ] || set -- switching latency memcached daemon curve cores limits members batches pages store step offload ring wake disk link inputs cluster
 peers=(scx_bpfland scx_lavd scx_cosmos scx_rustland)
 # The demo does not make a newcomer wait for the peers to build.
 if [ "$*" = demo ] && [ -z "${PEERS:-}" ]; then
@@ -19,7 +19,7 @@ options=(--memory 4G --timeout 7200)
 while read -r path; do [ -z "$path" ] || options+=(--bin "$path"); done <<<"${paths:-}"
 
 counted=()
-for suite in "$@"; do [[ $suite =~ ^(cores|step|ring)$ ]] || counted+=("$suite"); done
+for suite in "$@"; do [[ $suite =~ ^(cores|step|ring|cluster)$ ]] || counted+=("$suite"); done
 out=$RELEASE/bench
 if [ ${#counted[@]} -gt 0 ]; then
 	say "Booting Linux 6.18 on one instruction-counted CPU"
@@ -47,3 +47,4 @@ if [[ " $* " = *" ring "* ]]; then
 	cargo build --quiet --release --locked --workspace --example ring
 	"$RELEASE/examples/ring"
 fi
+[[ " $* " != *" cluster "* ]] || "$ROOT/scripts/cluster.sh" bench

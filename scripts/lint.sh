@@ -7,6 +7,7 @@
 cd "$ROOT"
 say "rustfmt, clang-format and shellcheck"
 cargo fmt --all --check
+cargo fmt --manifest-path cluster/Cargo.toml --check
 cargo fmt --manifest-path examples/my-policy/Cargo.toml --check
 cargo fmt --manifest-path userspace/engine/fuzz/Cargo.toml --check
 git ls-files -z '*.c' '*.h' | xargs -0 clang-format-19 --dry-run -Werror
@@ -16,3 +17,5 @@ say "clippy"
 cargo clippy --release --workspace --all-targets --test guest -- -D warnings
 cargo clippy --release --manifest-path examples/my-policy/Cargo.toml --all-targets \
 	--target-dir "$RELEASE/example" -- -D warnings
+cargo clippy --manifest-path cluster/Cargo.toml --all-targets --test cluster \
+	--target-dir "$RELEASE/../cluster" -- -D warnings

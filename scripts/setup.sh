@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what is missing on Debian 12 or 13. Elsewhere it lists what to install.
-# Usage: setup.sh PART...   where a part is build, guest, card, lint or bench.
+# Usage: setup.sh PART...   where a part is build, guest, card, cluster, lint or bench.
 
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
@@ -45,6 +45,11 @@ for part in "$@"; do
 		want gcc-aarch64-linux-gnu has aarch64-linux-gnu-gcc
 		want libc6-dev-arm64-cross test -f /usr/aarch64-linux-gnu/lib/libc.a
 		;;
+	cluster)
+		want iproute2 has ip
+		want openssl has openssl
+		want procps has pgrep
+		;;
 	lint)
 		want clang-format-19 has clang-format-19
 		want shellcheck has shellcheck
@@ -52,7 +57,7 @@ for part in "$@"; do
 		cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
 		;;
 	bench) want gnuplot-nox has gnuplot ;;
-	*) die "there is no part '$part'; choose from build, guest, card, lint and bench" ;;
+	*) die "there is no part '$part'; choose from build, guest, card, cluster, lint and bench" ;;
 	esac
 done
 [ ${#missing[@]} -gt 0 ] || exit 0

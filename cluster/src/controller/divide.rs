@@ -1,0 +1,158 @@
+//! Divides one resource of one budget among nodes. This is where the sum is held; it does no I/O.
+//!
+//! Shares fall first, and others rise only into what nobody holds. While every node has what it
+//! wants, nothing falls, so a steady cluster stays still.
+
+use trimtab_policy::limits::Split;
+
+/// A node, as the division sees it.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Claim {
+    pub pods: u64,
+    pub share: u64,
+    /// What it may be using, which is at least its share.
+    pub held: u64,
+    /// What it cannot give up.
+    pub pinned: u64,
+    /// Its pods' requests, or a little for each.
+    pub least: u64,
+    pub wanted: u64,
+    /// Its lease has run out, so it can be told nothing.
+    pub silent: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Outcome {
+    pub share: u64,
+    pub exhausted: bool,
+}
+
+/// Max-min fair by pod, so that a node with more pods has more of a contended budget.
+fn targets(budget: u64, claims: &[Claim]) -> Vec<u64> {
+    let kept = claims
+        .iter()
+        .filter(|claim| claim.silent)
+        .fold(0u64, |sum, claim| sum.saturating_add(claim.held));
+    let seats = |claim: &Claim| if claim.silent { 0 } else { claim.pods as usize };
+    let mut split = Split::new(budget.saturating_sub(kept), claims.iter().map(seats).sum());
+    let rounds: [fn(&Claim) -> u64; 4] = [
+        |claim| claim.pinned.min(claim.held),
+        |claim| claim.least,
+        |claim| claim.wanted,
+        |_| u64::MAX,
+    ];
+    for round in rounds {
+        split.raise_to(claims.iter().flat_map(|claim| {
+            std::iter::repeat_n(round(claim).div_ceil(claim.pods.max(1)), seats(claim))
+        }));
+    }
+    let mut given = split.given().iter();
+    let of = |claim: &Claim| {
+        if claim.silent { claim.share } else { given.by_ref().take(seats(claim)).sum() }
+    };
+    claims.iter().map(of).collect()
+}
+
+pub fn divide(budget: u64, claims: &[Claim]) -> Vec<Outcome> {
+    let targets = targets(budget, claims);
+    let sum = |of: fn(&Claim) -> u64| claims.iter().map(of).fold(0, u64::saturating_add);
+    let is_worth_it = |claim: &Claim, target: u64| target > claim.share + claim.share / 20;
+    let is_short = |claim: &Claim| claim.wanted.max(claim.least) > claim.share;
+    let contended = sum(|claim| claim.share) > budget
+        || claims
+            .iter()
+            .zip(&targets)
+            .any(|(claim, target)| is_short(claim) && is_worth_it(claim, *target));
+
+    // What a node holds beyond its share is still its own, and costs nothing to give back to it.
+    let mut gains = Split::new(budget.saturating_sub(sum(|claim| claim.held)), claims.len());
+    for needy_only in [true, false] {
+        gains.raise_to(claims.iter().zip(&targets).map(|(claim, target)| {
+            let may_rise = is_worth_it(claim, *target) && (is_short(claim) || !needy_only);
+            if may_rise { target.saturating_sub(claim.held) } else { 0 }
+        }));
+    }
+    let is_overdrawn = sum(|claim| claim.held) > budget;
+    let outcome = |((claim, &target), gain): ((&Claim, &u64), &u64)| {
+        let raised = if is_overdrawn { claim.share } else { target.min(claim.held + gain) };
+        let share = match () {
+            () if claim.pods == 0 || (contended && target < claim.share) => target,
+            () if is_worth_it(claim, raised) => raised,
+            () => claim.share,
+        };
+        Outcome { share, exhausted: is_short(claim) && !is_worth_it(claim, target) }
+    };
+    claims.iter().zip(&targets).zip(gains.given()).map(outcome).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn node(pods: u64, share: u64, wanted: u64) -> Claim {
+        Claim { pods, share, held: share, least: 10 * pods, wanted, ..Claim::default() }
+    }
+
+    fn shares(budget: u64, claims: &[Claim]) -> Vec<u64> {
+        divide(budget, claims).iter().map(|outcome| outcome.share).collect()
+    }
+
+    #[test]
+    fn a_share_moves_only_once_it_is_released() {
+        let mut claims = [node(1, 500, 100), node(1, 500, u64::MAX)];
+        assert_eq!(shares(1000, &claims), [100, 500]);
+        claims[0].share = 100;
+        assert_eq!(shares(1000, &claims), [100, 500]);
+        claims[0].held = 100;
+        assert_eq!(shares(1000, &claims), [100, 900]);
+    }
+
+    #[test]
+    fn nothing_moves_while_all_are_content_and_contention_is_settled_by_pods() {
+        assert_eq!(shares(1000, &[node(1, 100, 50), node(1, 900, 20)]), [100, 900]);
+        assert_eq!(shares(1000, &[node(1, 0, u64::MAX), node(3, 0, u64::MAX)]), [250, 750]);
+        let full = divide(1000, &[node(1, 500, u64::MAX), node(1, 500, 500)]);
+        assert_eq!([full[0].exhausted, full[1].exhausted], [true, false]);
+    }
+
+    #[test]
+    fn a_silent_node_keeps_what_it_holds() {
+        let silent = Claim { silent: true, ..node(1, 300, 0) };
+        assert_eq!(shares(1000, &[silent, node(1, 100, u64::MAX)]), [300, 700]);
+    }
+
+    proptest! {
+        /// Nodes change their wishes, release late and fall silent, in any order.
+        #[test]
+        fn what_is_held_never_sums_past_the_budget_and_it_comes_to_rest(
+            script in prop::collection::vec((0..5usize, 0..4u8, 0..1500u64), 1..80),
+        ) {
+            let mut claims = [0, 1, 2, 3, 4].map(|pods| node(pods, 0, 0));
+            let round = |claims: &mut [Claim]| {
+                for (outcome, claim) in divide(1000, claims).iter().zip(claims.iter_mut()) {
+                    (claim.share, claim.held) = (outcome.share, claim.held.max(outcome.share));
+                }
+                assert!(claims.iter().map(|claim| claim.held).sum::<u64>() <= 1000, "{claims:?}");
+            };
+            for (index, act, amount) in script {
+                let claim = &mut claims[index];
+                match act {
+                    0 => claim.wanted = amount,
+                    1 if !claim.silent => claim.held = claim.share,
+                    2 => claim.silent ^= true,
+                    _ => claim.pods = amount % 4,
+                }
+                round(&mut claims);
+            }
+            let mut history = Vec::new();
+            for _ in 0..8 {
+                claims.iter_mut().for_each(|claim| claim.held = claim.share);
+                round(&mut claims);
+                history.push(claims.map(|claim| claim.share));
+            }
+            prop_assert_eq!(history[6], history[7]);
+        }
+    }
+}
