@@ -71,7 +71,7 @@ impl Watch {
     /// What it would take of a spare resource: all that it can get, unless it leaves some unused.
     pub fn appetite(&self) -> f64 {
         let peak = self.recent.iter().map(|(used, _)| *used).fold(0.0, f64::max);
-        if peak >= 0.85 * self.flow.allowed || self.waits() { 1.0 } else { 1.25 * peak }
+        if peak > 0.85 * self.flow.allowed || self.waits() { 1.0 } else { 1.25 * peak }
     }
 
     pub fn end_tick(&mut self, now: Time) {
