@@ -53,8 +53,7 @@ s32 BPF_STRUCT_OPS(trimtab_select_cpu, struct task_struct *p, s32 prev_cpu, u64 
 	if (r.lane == plan->engine_class)
 		return r.cpu;
 
-	/* With SCX_WAKE_SYNC the kernel may offer the waker's CPU as idle, and the waker may go on.
-	 */
+	/* With SCX_WAKE_SYNC the waker's CPU may pass for idle, though the waker goes on. */
 	if (t->own)
 		cpu = scx_bpf_select_cpu_and(p, prev_cpu, 0, p->cpus_ptr, 0);
 	else
@@ -143,7 +142,11 @@ static __always_inline void call_for(struct task_struct *p, struct task_state *t
 			mark_urgent(t, r);
 			wake_engine(t->enclave);
 		}
-	} else if (!(flags & SCX_ENQ_WAKEUP) && p->nr_cpus_allowed > 1 && r->lane != OWN_LANE) {
+	} else if (r->lane == OWN_LANE) {
+		/* dispatch() may have dropped the CPU's lock, past its look at this queue. */
+		if (!c->pid && t->woke)
+			scx_bpf_kick_cpu(r->cpu, SCX_KICK_PREEMPT);
+	} else if (!(flags & SCX_ENQ_WAKEUP) && p->nr_cpus_allowed > 1) {
 		idle = claim_idle(p, r->cpu, 0, class, class_mask(r->plan, r->class));
 		if (idle >= 0)
 			scx_bpf_kick_cpu(idle, SCX_KICK_IDLE);
@@ -352,7 +355,7 @@ void BPF_STRUCT_OPS(trimtab_running, struct task_struct *p)
 	leave_queue(t);
 	if (mailbox->idle)
 		mailbox->idle = 0;
-	if (t->queued_at && !t->own && !(p->flags & PF_KTHREAD))
+	if (t->queued_at && !t->own && !(p->flags & (PF_KTHREAD | PF_EXITING)))
 		count_dispatch(t, cpu, now);
 	t->queued_at = 0;
 	begin_slice(p, t, cpu, now);

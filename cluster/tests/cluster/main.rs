@@ -14,6 +14,7 @@ use trimtab_kube::api::{BudgetLeaseSpec, Each, RESOURCES};
 
 const CPU: f64 = 0.4;
 const BUDGET: Each<u64> = Each { cpu: 400, memory: 512 << 20 };
+const WINDOW: Duration = Duration::from_secs(3);
 const SHORT_LEASES: &str = "--lease-seconds 5";
 
 /// One node of each layout. The second also schedules.
@@ -52,7 +53,7 @@ fn await_enforced(pods: [&Pod; 2]) {
 /// What the pods use between them, by their kernels' account.
 fn cpus_used(pods: [&Pod; 2]) -> f64 {
     let (began, before) = (Instant::now(), pods.map(Pod::cpu_seconds));
-    std::thread::sleep(Duration::from_secs(3));
+    std::thread::sleep(WINDOW);
     let after = pods.map(Pod::cpu_seconds);
     (after[0] + after[1] - before[0] - before[1]) / began.elapsed().as_secs_f64()
 }
@@ -194,13 +195,17 @@ fn a_budget_follows_its_load_and_outlasts_failures() {
     let latency_ns = || {
         let status: serde_json::Value =
             serde_json::from_str(&nodes[1].sh("trimtab status --json")).unwrap();
-        status["sched"]["classes"][0]["run_ns"].as_u64().unwrap()
+        status["sched"]["classes"][0]["run_ns"].as_f64().unwrap()
+    };
+    // Kernel threads' time is counted in the first class too.
+    let runs_as_latency = || {
+        let (before, cpus) = (latency_ns(), cpus_used([&a, &b]));
+        (latency_ns() - before) / 1e9 > cpus * WINDOW.as_secs_f64() * 0.8
     };
     move_load(&a, &b);
-    let before = latency_ns();
-    assert!(cpus_used([&a, &b]) > 0.0 && latency_ns() == before);
+    wait_until("a pod with no annotation runs as normal", || !runs_as_latency());
     plane.folder.sh("kubectl -n shop annotate pod on-b trimtab.dev/class=latency");
-    wait_until("an annotated pod runs in its class", || latency_ns() > before + 100_000_000);
+    wait_until("an annotated pod runs in its class", runs_as_latency);
 
     // A rolling update of Trimtab, and then of the application.
     nodes[0].stop_trimtab();
