@@ -84,9 +84,6 @@ int trimtab_validate(struct tt_validate_args *args)
 	return outcome;
 }
 
-/* Every thread of this process starts as one of ours. */
-u32 own_process = -1;
-
 /* Marks a thread as one of Trimtab's, or unmarks it. Returns its id in the first pid namespace. */
 SEC("syscall")
 int trimtab_enlist(struct tt_enlist_args *args)

@@ -147,7 +147,9 @@ static __always_inline bool is_cpu_kthread(struct task_struct *p)
 	return (p->flags & PF_KTHREAD) && p->nr_cpus_allowed == 1;
 }
 
-/* Of the daemon's first thread. */
+/* Every thread of this process starts as one of ours. */
+u32 own_process = -1;
+/* Of the daemon's first thread. Those that do bulk work are one step nicer. */
 s32 own_priority;
 
 /* Fills in the route of a task that is on r->cpu. */
@@ -185,6 +187,13 @@ __noinline int find_route(struct task_struct *p __arg_trusted, struct task_state
 	}
 
 	r->lane = likely(class_has_cpu(class, r->cpu)) ? r->class : relocate(p, r, t->enclave);
+	/* The engine may be waiting for a lock that such a thread holds, as for the address space.
+	 */
+	if (r->lane == plan->engine_class && unlikely(p->tgid == own_process) &&
+	    p->static_prio == own_priority + 1) {
+		r->lane = OWN_LANE;
+		r->queue = CPU_QUEUES + r->cpu;
+	}
 	if (r->lane == OWN_LANE)
 		return 0;
 	shard = shard_index(domain_of(r->cpu), t->enclave);

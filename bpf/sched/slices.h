@@ -32,10 +32,12 @@ __noinline int charge(struct task_state *t __arg_nonnull, u32 cpu, u64 now)
 	c->charged_at = now;
 	t->attained += ran;
 	t->vtime += ran * 100 / (c->weight ?: 1);
-	if (c->lane == OWN_LANE)
-		c->own_debt = MIN(c->own_debt + ran, 8 * OWN_CREDIT);
-	else
+	/* A busy engine's short steps would otherwise keep the own queue in debt, and so unserved.
+	 */
+	if (c->lane != OWN_LANE)
 		c->own_debt = time_delta(c->own_debt, ran);
+	else if (!t->own || t->attained > OWN_CREDIT)
+		c->own_debt = MIN(c->own_debt + ran, 8 * OWN_CREDIT);
 	if (unlikely(c->boosted))
 		c->boost_used += ran;
 	if (t->own)
