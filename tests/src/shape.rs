@@ -149,7 +149,9 @@ impl Transfer {
         let text =
             sh(&format!("tc -n peer -s filter show dev far ingress pref {}", self.port)).ok();
         let words: Vec<&str> = text.split_once("Sent ").expect("a count").1.split(' ').collect();
-        words[0].parse::<f64>().expect("bytes") / 125e3
+        let [bytes, frames] = [0, 2].map(|at| words[at].parse::<f64>().expect("a number"));
+        // The router has cut them into frames, and the filter sees each without Ethernet's header.
+        (bytes + 14.0 * frames) / 125e3
     }
 }
 
@@ -164,7 +166,7 @@ impl Link {
         sh(&format!(
             "set -e; ip netns add router; ip netns add peer
              ip link add out numtxqueues {queues} gso_max_segs 4 type veth peer name in numrxqueues {queues} netns router
-             ip -n router link add near type veth peer name far netns peer
+             ip -n router link add near gso_max_segs 1 type veth peer name far netns peer
              ip -b - <<END\naddress add 10.88.1.1/24 dev out\nlink set out up\nroute add 10.88.2.0/24 via 10.88.1.2\nEND
              ip -n router -b - <<END\naddress add 10.88.1.2/24 dev in\naddress add 10.88.2.1/24 dev near\nlink set in up\nlink set near up\nEND
              ip -n peer -b - <<END\naddress add {PEER}/24 dev far\nlink set far up\nroute add default via 10.88.2.1\nEND
