@@ -23,14 +23,10 @@ boots="\
 6.18|systemd::|--cpus 2 --systemd
 6.18|offload::an_arm_guest|--cpus 1 --card
 6.18|large::|--cpus 2,maxcpus=512,sockets=256,cores=2
-6.16|basics:: faults::a_free|--cpus 4
 6.18|basics:: enclaves:: faults::|--cpus 4
-newest|basics:: faults::a_free|--cpus 4
-6.16|cgroups::|--cpus 2
 6.18|cgroups:: engine:: swap:: tools:: outside:: ::smp::|--cpus 2 --device virtio-rng-pci
-newest|cgroups::weights_and swap::every|--cpus 2
 6.18|topology::|$numa
-6.18|soak:: --nocapture|--cpus 2 --device virtio-rng-pci,max-bytes=1024,period=100
+6.18|soak:: --nocapture|--cpus 3 --device virtio-rng-pci,max-bytes=256,period=100
 6.18|limits::cpu limits::journal limits::memory limits::operators|--icount
 6.18|memtier::safety memtier::commands|$tiered
 6.18|shape::disks shape::links shape::profiles wake::bounds wake::shim|--icount
@@ -39,7 +35,15 @@ newest|cgroups::weights_and swap::every|--cpus 2
 6.18|::kernels::|$tiered
 newest|::kernels::|$tiered
 6.18|policies:: offload:: --skip an_arm_guest|--icount"
-[ $# = 0 ] || boots=$(grep -F "${@/#/-e}" <<<"$boots") || die "no boot mentions $*"
+# These repeat tests from above on other kernels, and boot only when a filter names them.
+repeats="\
+6.16|basics::|--cpus 1
+newest|basics::|--cpus 1
+6.16|basics:: faults::a_free|--cpus 4
+newest|basics:: faults::a_free|--cpus 4
+6.16|cgroups::|--cpus 2
+newest|cgroups:: swap::every|--cpus 2"
+[ $# = 0 ] || boots=$(grep -F "${@/#/-e}" <<<"$boots"$'\n'"$repeats") || die "no boot mentions $*"
 
 # Kernels and the disk are fetched while the rest is built.
 logs=$(mktemp -d)

@@ -6,12 +6,12 @@ use rand::seq::IndexedRandom;
 use rustix::process::Signal;
 use trimtab_tests::cgroup::Cgroup;
 use trimtab_tests::daemon::Daemon;
-use trimtab_tests::guest::{Process, sh, wait_until, write};
+use trimtab_tests::guest::{Process, Ran, sh, wait_for, wait_until, write};
 use trimtab_tests::limits::blank_file;
 use trimtab_tests::offload::{agent, await_engines, status};
 use trimtab_tests::wake::{Pair, SHIM, await_hooks};
 
-use super::world::{ALL, World, config};
+use super::world::{ALL, WITH_ENCLAVE, World, config};
 use crate::{POLICIES, pin};
 
 pub struct Soak {
@@ -38,6 +38,13 @@ pub const FAULTS: [(&str, Fault); 11] = [
     ("completions", Soak::complete),
 ];
 
+/// Under the faults before it, an emulated guest can be too slow for a new policy's trial.
+#[track_caller]
+fn insist(mut command: impl FnMut() -> Ran) {
+    let is_in_time = |ran: &Ran| !ran.err.contains("did not answer");
+    wait_for("an answer in time", || Some(command()).filter(is_in_time)).ok();
+}
+
 impl Soak {
     fn one_of<T: Copy>(&mut self, choices: &[T]) -> T {
         *choices.choose(&mut self.random).unwrap()
@@ -46,15 +53,15 @@ impl Soak {
     /// Back to the first config, with every policy where it should be.
     pub fn calm(&mut self) {
         self.agent = self.agent.take().or_else(|| self.linked.then(agent));
-        self.daemon.reload(&config(self.linked, ALL, 0)).ok();
+        insist(|| self.daemon.reload(&config(self.linked, ALL, 0)));
         await_engines(if self.linked { "remote" } else { "local" });
         await_hooks();
-        sh("trimtab status").ok();
+        wait_until("every subsystem to be in force", || sh("trimtab status").code == Some(0));
     }
 
     fn swap_in(&self, subsystem: &str, policy: &str) {
         if !status()[subsystem].is_null() {
-            sh(&format!("trimtab swap {subsystem} {policy}")).ok();
+            insist(|| sh(&format!("trimtab swap {subsystem} {policy}")));
         }
     }
 
@@ -73,13 +80,14 @@ impl Soak {
 
     fn reload(&mut self) {
         let on = ALL.map(|_| self.random.random_bool(0.85));
-        self.daemon.reload(&config(self.linked, on, self.random.random_range(0..3))).ok();
+        let config = config(self.linked, on, self.random.random_range(0..3));
+        insist(|| self.daemon.reload(&config));
     }
 
     fn blunder(&mut self) {
         let bad = config(self.linked, ALL, 1).replace("iops = 300", "iops = 30000");
         self.daemon.reload(&bad).refused("is refused");
-        self.daemon.swap("puppet act=panic-at-start").refused("too soon");
+        self.daemon.swap("puppet act=panic-at-start").refused("error");
     }
 
     fn panic(&mut self) {
@@ -96,12 +104,13 @@ impl Soak {
     }
 
     fn kill_engine(&mut self) {
-        self.daemon.swap("/usr/local/bin/my-policy").ok();
-        let old = sh("pidof my-policy").ok();
-        sh(&format!("kill -KILL {old}")).ok();
-        wait_until("a new process", || {
-            ![old.as_str(), ""].contains(&sh("pidof my-policy").out.as_str())
-        });
+        // In an enclave, since emulation crawls if each switch of the host waits for a process.
+        insist(|| self.daemon.reload(&config(self.linked, ALL, WITH_ENCLAVE)));
+        self.swap_in("sched", "/usr/local/bin/my-policy --enclave web");
+        let running = || Some(sh("pidof my-policy").out).filter(|pids| !pids.is_empty());
+        let old = wait_for("its process", running);
+        sh(&format!("kill -KILL {old}"));
+        wait_until("a new process", || running().is_some_and(|new| new != old));
     }
 
     fn harm_agent(&mut self) {

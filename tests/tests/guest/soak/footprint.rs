@@ -3,11 +3,13 @@
 use serde_json::Value;
 use trimtab_tests::daemon::Daemon;
 use trimtab_tests::guest::{read, sh, wait_for};
+use trimtab_tests::memtier::KDAMONDS;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Footprint {
     /// Anonymous, in DRAM or in swap.
     memory_kib: usize,
+    /// But for DAMON's files, a fixed number of which are open for each process that it watches.
     descriptors: usize,
     threads: usize,
     maps: usize,
@@ -18,12 +20,17 @@ pub struct Footprint {
 impl Footprint {
     fn of(daemon: &Daemon) -> Self {
         let folder = format!("/proc/{}", daemon.process.pid());
-        let count = |name: &str| std::fs::read_dir(format!("{folder}/{name}")).unwrap().count();
+        let list = |name: &str| std::fs::read_dir(format!("{folder}/{name}")).unwrap().flatten();
         let status = read(&format!("{folder}/status"));
         let kib = |key: &str| -> usize {
             status.split_once(key).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
         };
-        let (descriptors, threads) = (count("fd"), count("task"));
+        // One that is closed meanwhile still counts, so that the first look is never too low.
+        let is_damons = |fd: &std::fs::DirEntry| {
+            std::fs::read_link(fd.path()).is_ok_and(|file| file.starts_with(KDAMONDS))
+        };
+        let descriptors = list("fd").filter(|fd| !is_damons(fd)).count();
+        let threads = list("task").count();
         let maps: Vec<Value> = sh("bpftool -j map").json();
         let entries = |map: &Value| {
             let dump = sh(&format!("bpftool -j map dump id {}", map["id"])).out;

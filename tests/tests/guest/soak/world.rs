@@ -13,6 +13,8 @@ use trimtab_tests::wake::soft_roce;
 /// Which of limits, memtier, wake and shape are on.
 pub const ALL: [bool; 4] = [true; 4];
 
+pub const WITH_ENCLAVE: u32 = 2;
+
 /// `variant` changes a number in each section.
 pub fn config(linked: bool, on: [bool; 4], variant: u32) -> String {
     let flow = |name: &str, cgroup: &str, rest: &str| {
@@ -37,7 +39,7 @@ pub fn config(linked: bool, on: [bool; 4], variant: u32) -> String {
         "[[sched.enclave]]\nname = 'web'\ncpus = '1'\ncgroups = ['shop/web']\npolicy = 'fifo'";
     let link = format!("[link]\nregion = 'file:{REGION}'\ntimeout = '2s'\n");
     let sections = sections.into_iter().zip(on).filter_map(|(section, on)| on.then_some(section));
-    let sched = sched("fair", if variant == 2 { enclave } else { "" });
+    let sched = sched("fair", if variant == WITH_ENCLAVE { enclave } else { "" });
     sections.chain([sched]).chain(linked.then_some(link)).collect()
 }
 
@@ -58,6 +60,8 @@ pub struct World {
 impl World {
     pub fn new() -> Self {
         sh(&format!("rm -f {REGION} && modprobe virtio_rng")).ok();
+        // Huge pages would make the daemon's memory jump by megabytes.
+        write("/sys/kernel/mm/transparent_hugepage/enabled", "madvise");
         let _devices = (Zram::new(512), NullDisk::new(64), Link::new(1));
         soft_roce();
         let affinity = wait_for("the interrupt", || {
