@@ -1,6 +1,7 @@
 //! The daemon: one loop that owns the subsystems, fed by signals, BPF's notices and requests.
 
 mod desk;
+mod heap;
 mod sockets;
 mod stationed;
 
@@ -153,6 +154,7 @@ fn tell_systemd(states: &[NotifyState<'_>]) {
 impl Daemon {
     /// Returns with every subsystem running.
     pub fn start(run: Run, mode: Mode, catalogue: Catalogue) -> Result<Self> {
+        heap::stay_small();
         let (desk, jobs) = Desk::new()?;
         let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM, SIGHUP])?;
         let config = Config::for_run(&run, catalogue)?;
@@ -296,6 +298,7 @@ impl Daemon {
         if moved {
             self.metrics = endpoint;
         }
+        heap::trim();
         if config.is_empty() {
             warn!(
                 "the config names no subsystem, so nothing runs; add a [sched] section and reload"
