@@ -10,6 +10,7 @@ mod reading;
 mod scan;
 mod segment;
 mod stats;
+mod swap_cache;
 mod target;
 mod worker;
 

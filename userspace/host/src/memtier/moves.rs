@@ -84,16 +84,14 @@ impl Tierer {
         cancelled.into_iter().for_each(|(id, batches)| self.refuse(id, batches, refusal, events));
     }
 
-    /// Pages that are paged out to a disk stay in the swap cache until the kernel next reclaims, when
-    /// they are the first to go. So it is asked to reclaim that much. Says whether there was any.
+    /// Has the kernel reclaim what demotions have left in the swap cache. Says whether there was any.
     fn free_swap_cache(&mut self) -> bool {
-        let Some(ward) = self.wards.iter_mut().find(|ward| ward.unfreed >= HUGE_PAGE) else {
-            return false;
-        };
-        let (mut left, cgroups) =
-            (std::mem::take(&mut ward.unfreed), self.root.matching(&ward.config.cgroup));
+        let mut wards = self.wards.iter_mut();
+        let due = wards.find_map(|ward| Some((ward.swap_cache.take_freeable(HUGE_PAGE)?, ward)));
+        let Some((mut left, ward)) = due else { return false };
+        let cgroups = self.root.matching(&ward.config.cgroup);
         let shares = cgroups.iter().filter_map(|cgroup| {
-            let share = ward.reading.tallies.get(&cgroup.id)?.swap_cached.min(left);
+            let share = left.min(*ward.reading.swap_cached.get(&cgroup.id)?);
             left -= share;
             (share > 0).then(|| (cgroup.setting("memory.reclaim"), share))
         });
@@ -218,7 +216,7 @@ impl Tierer {
         let mut bytes = moves.iter().map(|moved| u64::from(moved.moved)).sum::<u64>() * page_size();
         if direction == Direction::Demote {
             ward.counters.demoted_bytes += bytes;
-            ward.demoted += bytes;
+            ward.swap_cache.demoted += bytes;
         } else {
             if ward.config.slow == Tier::Swap {
                 // What is read back to the page cache cannot be counted page by page.

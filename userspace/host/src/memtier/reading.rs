@@ -15,7 +15,6 @@ pub struct Tally {
     pub refaulted: u64,
     pub reread: u64,
     pub stalled: Span,
-    pub swap_cached: u64,
     /// Times that it ran into its own memory limit.
     pub limited: u64,
 }
@@ -25,6 +24,9 @@ pub struct Reading {
     pub at: Time,
     /// By cgroup id, since a sum would fall when one is removed.
     pub tallies: HashMap<u64, Tally>,
+    /// What each has in the swap cache, and what all have under writeback, swap's included.
+    pub swap_cached: HashMap<u64, u64>,
+    pub unwritten: u64,
     /// The path of one that has no memory controller, and so no refaults for the guard to go by.
     pub uncontrolled: Option<String>,
     pub fast: u64,
@@ -72,15 +74,16 @@ impl Reading {
                 refaulted: field(&stat, "workingset_refault_anon") * page_size(),
                 reread: field(&stat, "workingset_refault_file") * page_size(),
                 stalled: Span::micros(stalled.unwrap_or(0)),
-                swap_cached: field(&stat, "swapcached"),
                 limited: field(&events, "high") + field(&events, "max"),
             };
             reading.tallies.insert(cgroup.id, tally);
             if target.slow == Tier::Swap {
+                let cached = field(&stat, "swapcached");
+                reading.swap_cached.insert(cgroup.id, cached);
+                reading.unwritten += field(&stat, "file_writeback");
                 reading.fast += number(&cgroup, "memory.current").unwrap_or(0);
-                reading.slow += number(&cgroup, "memory.swap.current")
-                    .unwrap_or(0)
-                    .saturating_sub(tally.swap_cached);
+                reading.slow +=
+                    number(&cgroup, "memory.swap.current").unwrap_or(0).saturating_sub(cached);
                 continue;
             }
             let text = cgroup.read("memory.numa_stat").unwrap_or_default();
@@ -116,7 +119,6 @@ impl Reading {
                 reread: sum.reread + now.reread.saturating_sub(before.reread),
                 limited: sum.limited + now.limited.saturating_sub(before.limited),
                 stalled: sum.stalled + (now.stalled - before.stalled),
-                swap_cached: sum.swap_cached + now.swap_cached.saturating_sub(before.swap_cached),
             }
         })
     }

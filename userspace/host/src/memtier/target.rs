@@ -6,6 +6,7 @@ use trimtab_policy::{Bytes, Pattern, Span, Time};
 
 use super::reading::{Reading, Tally};
 use super::stats::TargetCounters;
+use super::swap_cache::SwapCache;
 use crate::Backoff;
 use crate::cgroups::Cgroup;
 
@@ -47,9 +48,7 @@ pub struct Ward {
     pub move_at: Time,
     /// Our own promotions since the last reading, which the kernel counts as refaults.
     pub promoted: u64,
-    /// Likewise our demotions, and how much of those before it only got as far as the swap cache.
-    pub demoted: u64,
-    pub unfreed: u64,
+    pub swap_cache: SwapCache,
     bad_readings: u32,
     backoff: Backoff,
     /// When the guard last tripped, until when it holds, and why.
@@ -63,14 +62,14 @@ pub struct Ward {
 
 impl Ward {
     pub fn new(config: Target, root: &Cgroup, now: Time) -> Self {
+        let reading = Reading::take(root, &config, now);
         Self {
-            reading: Reading::take(root, &config, now),
+            swap_cache: SwapCache::new(reading.swap_cached.values().sum()),
+            reading,
             counters: TargetCounters::default(),
             batch: config.batch.0,
             move_at: now,
             promoted: 0,
-            demoted: 0,
-            unfreed: 0,
             bad_readings: 0,
             backoff: Backoff::new(config.epoch, config.epoch * 8),
             guard: None,
@@ -93,12 +92,11 @@ impl Ward {
     pub fn watch(&mut self, reading: Reading, has_demoted: bool) -> bool {
         let (now, before) = (reading.at, std::mem::replace(&mut self.reading, reading));
         let seconds = (now - before.at).0 as f64 / 1e9;
-        let Tally { refaulted, reread, stalled, swap_cached, limited } =
-            self.reading.since(&before);
+        let Tally { refaulted, reread, stalled, limited } = self.reading.since(&before);
         // At its own limit it stalls and loses cache anyway, and bringing pages back makes that worse.
         let (reread, stalled) = if limited > 0 { (0, Span::ZERO) } else { (reread, stalled) };
         let refaulted = (refaulted + reread).saturating_sub(std::mem::take(&mut self.promoted));
-        self.unfreed = swap_cached.min(std::mem::take(&mut self.demoted));
+        self.swap_cache.note(self.reading.swap_cached.values().sum(), self.reading.unwritten);
         self.counters.refaulted_bytes += refaulted;
         let (refaults, pressure) =
             (Bytes((refaulted as f64 / seconds) as u64), stalled.0 as f64 / 1e7 / seconds);
