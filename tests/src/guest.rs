@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal};
 use serde::de::DeserializeOwned;
 
-/// Emulation on a busy machine is slow. Only a failing test ever waits this long.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// A guest on a slow machine takes 20 s to load the scheduler. Only a failing test waits this long.
+const PATIENCE: Duration = Duration::from_secs(180);
 
 /// Stops a test or a benchmark from changing a real host.
 pub fn require_guest() {

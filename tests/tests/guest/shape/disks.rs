@@ -174,10 +174,12 @@ fn partitions_volumes_and_buffered_writes_hold_the_rate_or_say_that_they_do_not(
     sh("dmsetup create --noudevsync volume --table '0 100000 linear /dev/nullb0p1 0' && dmsetup mknodes").ok();
     daemon.reload(&config("/dev/mapper/volume", "rate = '2MiB'\nreads = 0")).ok();
     assert!(!db.get("io.max").contains("riops=500"));
-    sh("mkfs.ext4 -q -O ^has_journal -E nodiscard /dev/mapper/volume && mount /dev/mapper/volume /mnt").ok();
+    sh("mkfs.ext4 -q -O ^has_journal -E nodiscard,lazy_itable_init=0 /dev/mapper/volume && mount /dev/mapper/volume /mnt").ok();
+    let before = disk.bytes();
     let writer = Process::spawn(
         &db.enter("dd if=/dev/zero of=/mnt/file bs=1M count=10 conv=fsync status=none"),
     );
+    wait_until("writeback to begin", || disk.bytes() > before + 100e3);
     await_rates([2.0 * 1048576.0], 0.15, || [disk.bytes()]);
     drop(writer);
     sh("umount /mnt").ok();

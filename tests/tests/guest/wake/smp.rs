@@ -1,4 +1,5 @@
-//! Two CPUs, and a virtio device whose interrupt stands for a NIC's.
+//! Two CPUs, and a virtio device whose interrupt stands for a NIC's. It is slow enough that its reader
+//! sleeps for each interrupt, and keeps within the budget for boosts.
 
 use rustix::process::Signal;
 use trimtab_tests::guest::{Process, read, sh, wait_for, wait_until, write};
