@@ -1,6 +1,6 @@
 # `make` builds target/release/. Each target installs what it needs first; see scripts/setup.sh.
 
-.PHONY: build kube demo demo-offload test test-kernels test-cluster soak fuzz bench shell lint install uninstall deb guest card
+.PHONY: build kube demo demo-offload test test-more test-cluster soak fuzz bench shell lint install uninstall deb guest card
 
 RELEASE = $(or $(CARGO_TARGET_DIR),target)/release
 # Tests of the largest crates run no slower for being compiled in a fraction of the time.
@@ -35,8 +35,8 @@ test: card
 	$(UNIT_TESTS)
 	@scripts/test.sh $(ONLY)
 
-test-kernels: guest
-	@scripts/test.sh 6.16 newest
+test-more: guest
+	@scripts/test.sh --more
 
 # SEED=N repeats the faults of an earlier run.
 soak: guest

@@ -17,5 +17,6 @@ say "clippy"
 cargo clippy --release --workspace --all-targets --test guest -- -D warnings
 cargo clippy --release --manifest-path examples/my-policy/Cargo.toml --all-targets \
 	--target-dir "$RELEASE/example" -- -D warnings
-cargo clippy --manifest-path cluster/Cargo.toml --all-targets --test cluster \
-	--target-dir "$RELEASE/../cluster" -- -D warnings
+# In a build, where `cargo clippy` would only check, so that Kubernetes's types are compiled just once.
+RUSTC_WORKSPACE_WRAPPER=clippy-driver CLIPPY_ARGS=-Dwarnings cargo build --locked \
+	--manifest-path cluster/Cargo.toml --all-targets --test cluster --target-dir "$RELEASE/../cluster"

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Gathers what the guest tests need beside the binaries, and prints the folder.
+# Usage: test-files.sh [loader] [cargo]   These add scx_loader, and a build by `cargo install`.
 
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
@@ -18,8 +19,10 @@ cc -O2 -std=c11 -D_DEFAULT_SOURCE -Wall -Wextra -Werror -pedantic -Iuserspace/hi
 	tests/verbs-burst.c -o "$files/verbs-burst" -pthread -libverbs
 scripts/bpf-clang -g -O2 -Wall -Werror -target bpf -c tests/other-scheduler.bpf.c \
 	-o "$files/other-scheduler.o"
-scripts/peers.sh scx_loader scxctl | xargs -d '\n' cp -t "$installed"
-strip "$installed"/*
+if [[ " $* " = *" loader "* ]]; then
+	scripts/peers.sh scx_loader scxctl | xargs -d '\n' cp -t "$installed"
+	strip "$installed"/*
+fi
 cp scripts/bpftrace/*.bt "$files/"
 
 say "Packaging"
@@ -47,10 +50,12 @@ sed -i "s|path = \"[^\"]*\"|git = \"file://$work/trimtab\"|" my-policy/Cargo.tom
 (cd my-policy && cargo test --quiet --release >&2 && cargo build --quiet --release)
 cp "$CARGO_TARGET_DIR/release/my-policy" "$files/"
 
-say "Running cargo install --git"
-BPF_CLANG=$ROOT/scripts/bpf-clang cargo install --quiet --locked --git "file://$work/trimtab" \
-	--config=profile.release.package.{trimtab,trimtab-host}.opt-level=0 --root "$work/cargo" trimtab >&2
-cp -r cargo/bin "$installed/by-cargo"
-# Installing moved the programs out of the build folder.
-(cd "$ROOT" && make --silent build >&2)
+if [[ " $* " = *" cargo "* ]]; then
+	say "Running cargo install --git"
+	BPF_CLANG=$ROOT/scripts/bpf-clang cargo install --quiet --locked --git "file://$work/trimtab" \
+		--config=profile.release.package.{trimtab,trimtab-host}.opt-level=0 --root "$work/cargo" trimtab >&2
+	cp -r cargo/bin "$installed/by-cargo"
+	# Installing moved the programs out of the build folder.
+	(cd "$ROOT" && make --silent build >&2)
+fi
 echo "$files"

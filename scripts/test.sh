@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Runs the guest tests: each row of the table below is one boot.
-# Usage: test.sh [FILTER...]   With filters, only the rows whose text has one of them run.
+# Runs the guest tests: each row of the tables below is one boot.
+# Usage: test.sh [--more | FILTER...]   With filters, the rows of both tables that have one of them run.
 
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
@@ -19,31 +19,38 @@ tiered+=" --qemu -object --qemu memory-backend-ram,id=m1,size=128M --qemu -numa 
 
 # The kernel | the modules of tests/tests/guest | the machine.
 boots="\
+6.16|basics::|--cpus 1
 6.18|basics::|--cpus 1
-6.18|systemd::|--cpus 2 --systemd
+newest|basics::|--cpus 1
+6.18|systemd:: --skip scx_loader|--cpus 2 --systemd
 6.18|offload::an_arm_guest|--cpus 1 --card
 6.18|large::|--cpus 2,maxcpus=512,sockets=256,cores=2
 6.18|basics:: enclaves:: faults::|--cpus 4
-6.18|cgroups:: engine:: swap:: tools:: outside:: ::smp::|--cpus 2 --device virtio-rng-pci
+6.18|cgroups:: engine:: swap:: tools:: outside::the_example ::smp::|--cpus 2 --device virtio-rng-pci,max-bytes=64,period=10
 6.18|topology::|$numa
 6.18|soak:: --nocapture|--cpus 3 --device virtio-rng-pci,max-bytes=256,period=100
+6.18|shape::disks shape::links shape::profiles wake::bounds wake::shim|--icount
 6.18|limits::cpu limits::journal limits::memory limits::operators|--icount
 6.18|memtier::safety memtier::commands|$tiered
-6.18|shape::disks shape::links shape::profiles wake::bounds wake::shim|--icount
-6.12|old_kernel:: ::kernels::|$tiered
-6.16|::kernels::|$tiered
 6.18|::kernels::|$tiered
-newest|::kernels::|$tiered
-6.18|policies:: offload:: --skip an_arm_guest|--icount"
-# These repeat tests from above on other kernels, and boot only when a filter names them.
-repeats="\
-6.16|basics::|--cpus 1
-newest|basics::|--cpus 1
+6.18|policies:: offload:: --skip an_arm_guest|--icount
+6.12|old_kernel:: limits::kernels::trimtabs|$tiered"
+# What is too slow for each change: tests that need another long build, and repeats on other kernels.
+more="\
+6.18|systemd::scx_loader|--cpus 2 --systemd
+6.18|outside::a_build_by_cargo|--cpus 2
 6.16|basics:: faults::a_free|--cpus 4
 newest|basics:: faults::a_free|--cpus 4
 6.16|cgroups::|--cpus 2
-newest|cgroups:: swap::every|--cpus 2"
-[ $# = 0 ] || boots=$(grep -F "${@/#/-e}" <<<"$boots"$'\n'"$repeats") || die "no boot mentions $*"
+newest|cgroups:: swap::every|--cpus 2
+6.12|::kernels::|$tiered
+6.16|::kernels::|$tiered
+newest|::kernels::|$tiered"
+if [ "$*" = --more ]; then
+	boots=$more
+elif [ $# -gt 0 ]; then
+	boots=$(grep -F "${@/#/-e}" <<<"$boots"$'\n'"$more") || die "no boot mentions $*"
+fi
 
 # Kernels and the disk are fetched while the rest is built.
 logs=$(mktemp -d)
@@ -54,16 +61,19 @@ fetch() {
 	[[ $boots != *--card* ]] || "$ROOT/scripts/guest/card.sh"
 }
 fetch >/dev/null &
-files=$("$ROOT/scripts/test-files.sh")
+extras=()
+[[ $boots != *::scx_loader* ]] || extras+=(loader)
+[[ $boots != *::a_build_by_cargo* ]] || extras+=(cargo)
+files=$("$ROOT/scripts/test-files.sh" "${extras[@]}")
 wait $!
 
 boot() {
-	local kernel modules machine more=()
+	local kernel modules machine installed=()
 	IFS='|' read -r kernel modules machine <<<"$1"
-	[[ ! $modules =~ systemd::|outside:: ]] || more=(--bin "$files-installed/.")
+	[[ ! $modules =~ systemd::|outside:: ]] || installed=(--bin "$files-installed/.")
 	say "Linux $kernel, ${machine%% --qemu*}: $modules"
 	# shellcheck disable=SC2086 # The machine and the modules are lists of words.
-	"$ROOT/scripts/guest.sh" --kernel "$kernel" $machine --bin "$files/." "${more[@]}" --timeout 2400 -- \
+	"$ROOT/scripts/guest.sh" --kernel "$kernel" $machine --bin "$files/." "${installed[@]}" --timeout 2400 -- \
 		env SOAK_SECONDS="${SOAK_SECONDS:-120}" SEED="${SEED:-1}" \
 		guest-tests --test-threads 1 $modules </dev/null || echo "$kernel $modules" >>"$logs/failed"
 }
