@@ -16,19 +16,41 @@ pub struct Stay {
     pub to: f64,
 }
 
-pub fn stays_during(work: impl FnOnce()) -> Vec<Stay> {
+/// The trace of the switches that pass a filter, of which 0 passes all.
+fn switches_during(filter: &str, work: impl FnOnce()) -> String {
     let set = |file: &str, value: &str| write(&format!("{TRACING}/{file}"), value);
     for (file, value) in [
         ("trace_clock", "mono"),
         ("buffer_size_kb", "8192"),
         ("trace", ""),
+        ("events/sched/sched_switch/filter", filter),
         ("events/sched/sched_switch/enable", "1"),
     ] {
         set(file, value);
     }
     work();
     set("events/sched/sched_switch/enable", "0");
+    set("events/sched/sched_switch/filter", "0");
+    read(&format!("{TRACING}/trace"))
+}
 
+/// The longest that a preempted thread of this name waited to run again, in seconds. It cannot time
+/// that itself, since an emulated switch can take the whole of a short turn.
+pub fn longest_wait_during(name: &str, work: impl FnOnce()) -> f64 {
+    let trace = switches_during(&format!("prev_comm == {name:?} || next_comm == {name:?}"), work);
+    let (mut waits, mut preempted) = (Vec::new(), BTreeMap::new());
+    for (head, fields) in trace.lines().filter_map(|line| line.split_once(": sched_switch:")) {
+        let at: f64 = head.rsplit(' ').next().and_then(|at| at.parse().ok()).expect("a time");
+        let field = |key: &str| fields.split(' ').find_map(|word| word.strip_prefix(key));
+        if field("prev_comm=") == Some(name) && fields.contains("prev_state=R") {
+            preempted.insert(field("prev_pid="), at);
+        }
+        waits.extend(preempted.remove(&field("next_pid=")).map(|since| at - since));
+    }
+    waits.into_iter().reduce(f64::max).expect("a preemption")
+}
+
+pub fn stays_during(work: impl FnOnce()) -> Vec<Stay> {
     let parse = |line: &str| {
         let (head, fields) = line.split_once(": sched_switch:")?;
         let cpu = head.rsplit_once('[')?.1.split(']').next()?.parse().ok()?;
@@ -37,7 +59,7 @@ pub fn stays_during(work: impl FnOnce()) -> Vec<Stay> {
         Some((cpu, head.rsplit(' ').next()?.parse::<f64>().ok()?, task))
     };
     let (mut stays, mut present) = (Vec::new(), BTreeMap::new());
-    for (cpu, at, task) in read(&format!("{TRACING}/trace")).lines().filter_map(parse) {
+    for (cpu, at, task) in switches_during("0", work).lines().filter_map(parse) {
         stays.extend(present.insert(cpu, (at, task)).map(|(from, (name, tid))| Stay {
             cpu,
             name,

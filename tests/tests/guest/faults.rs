@@ -9,6 +9,7 @@ use trimtab_tests::cgroup::Cgroup;
 use trimtab_tests::daemon::{Daemon, sched};
 use trimtab_tests::guest::{self, Process, rates, read, sh, wait_until, write};
 use trimtab_tests::load::spin::Report;
+use trimtab_tests::trace::longest_wait_during;
 
 use crate::{as_realtime, assert_near, pin, spin};
 
@@ -38,22 +39,24 @@ fn nothing_waits_over_a_second_behind_favoured_tasks() {
     sh(&format!("renice -n -20 $(cat {}/cgroup.threads)", favoured.folder)).ok();
     for policy in ["fair", "slo latency=favoured", "shinjuku", "fifo"] {
         daemon.swap(policy).ok();
-        let tasks = [
-            spin("--cpus 1 --nice 19"),
-            spin("--fsync /var/tmp/one"),
-            spin("--fsync /var/tmp/two --nice 10"),
-        ];
+        let tasks =
+            ["--cpus 1 --nice 19", "--fsync /var/tmp/one", "--fsync /var/tmp/two --nice 10"]
+                .map(|args| spin(&format!("--name subject {args}")));
         // Real-time, or the test itself would get only the turns that it is checking for.
-        let progress = as_realtime(|| {
+        let mut progress = [0.0; 3];
+        let crowd_them = || {
             favoured.set("cgroup.freeze", "0");
-            let progress = rates(3.0, || tasks.each_ref().map(Process::cpu_time));
+            progress = rates(3.0, || tasks.each_ref().map(Process::cpu_time));
             favoured.set("cgroup.freeze", "1");
-            progress
+        };
+        let longest = longest_wait_during("subject", || {
+            as_realtime(crowd_them);
+            // This ends any wait that is still going on.
+            tasks.iter().for_each(|task| task.await_cpu_time(0.001));
         });
-        let gaps = tasks.map(|task| task.finish::<Report>().longest_gap_ms);
         assert!(
-            progress.iter().all(|rate| *rate > 0.0) && gaps.iter().all(|gap| *gap < 1000.0),
-            "{policy}: {progress:?} {gaps:?}"
+            progress.iter().all(|rate| *rate > 0.0) && longest < 1.0,
+            "{policy}: {progress:?} {longest}"
         );
     }
     assert!(daemon.count("/rescues") > 0);

@@ -12,7 +12,7 @@ use crate::{assert_near, metrics, spin};
 #[test]
 fn a_storm_keeps_to_the_budget_and_to_cpu_max() {
     soft_roce();
-    let (storm, daemon) = (Cgroup::new("storm"), start("fair", "params.budget = 30"));
+    let (storm, daemon) = (Cgroup::new("storm"), start("fair", "params.budget = 10"));
     await_hooks();
     // At this nice value the pair has next to nothing but its boosts.
     let pair =
@@ -21,10 +21,12 @@ fn a_storm_keeps_to_the_budget_and_to_cpu_max() {
     let _client = pair.start();
     wait_until("the budget to run out", || count("over_budget") > 0);
     let spinner = spin("");
-    let [left] = rates(0.4, || [spinner.cpu_time()]);
-    assert!(left > 0.4, "the spinner has {left}");
+    // The spinner shares the rest with however many kernel workers run.
+    let [taken, left] = rates(0.5, || [storm.usage(), spinner.cpu_time()]);
+    assert!(taken < 0.17 && left > 0.15, "the pair has {taken}, and the spinner {left}");
     drop(spinner);
 
+    sh("trimtab swap wake boost budget=30").ok();
     sh("echo +cpu >/sys/fs/cgroup/cgroup.subtree_control").ok();
     storm.set("cpu.max", "2000 20000");
     wait_until("throttling", || daemon.count("/throttled") > 0);
