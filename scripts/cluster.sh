@@ -41,7 +41,7 @@ if [ "$act" = test ]; then
 	isolated
 	exit
 fi
-figures() { isolated --ignored --quiet "$1" | grep -vE '^(running|test result|\.?$)'; }
+figures() { isolated --ignored --quiet "$1" | grep -vE '^(running|test |\.?$)'; }
 ulimit -n "$(ulimit -Hn)"
 figures starved
 printf '\n%s\n\n' "One controller and a real API server, native, with simulated nodes."

@@ -5,6 +5,9 @@
 
 use trimtab_policy::limits::Split;
 
+/// Room is made for a node to double, or to gain this many times its pods' equal part.
+const STEP: u64 = 8;
+
 /// A node, as the division sees it.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Claim {
@@ -53,16 +56,46 @@ fn targets(budget: u64, claims: &[Claim]) -> Vec<u64> {
     claims.iter().map(of).collect()
 }
 
+/// Within a twentieth, a share stays as it is.
+fn is_worth_it(claim: &Claim, target: u64) -> bool {
+    target > claim.share + claim.share / 20
+}
+
+fn is_short(claim: &Claim) -> bool {
+    claim.wanted.max(claim.least) > claim.share
+}
+
+/// Which shares fall to their targets: the fewest that make room for the next step of those that are
+/// short. Each costs API writes, and a starved node cannot say how much it wants.
+fn donors(budget: u64, claims: &[Claim], targets: &[u64]) -> Vec<bool> {
+    let per_pod = budget / claims.iter().map(|claim| claim.pods).sum::<u64>().max(1);
+    let next = |(claim, &target): (&Claim, &u64)| {
+        let step = per_pod.saturating_mul(STEP * claim.pods).max(claim.share);
+        match () {
+            () if claim.silent => claim.held,
+            () if is_short(claim) && is_worth_it(claim, target) => {
+                target.min(claim.share.saturating_add(step))
+            }
+            () => claim.share,
+        }
+    };
+    let mut lack =
+        claims.iter().zip(targets).map(next).fold(0, u64::saturating_add).saturating_sub(budget);
+    let surplus = |at: usize| claims[at].share.saturating_sub(targets[at]);
+    let mut order: Vec<usize> = (0..claims.len()).collect();
+    order.sort_by_key(|at| std::cmp::Reverse(surplus(*at)));
+    let mut chosen = vec![false; claims.len()];
+    for at in order {
+        chosen[at] = lack > 0 && surplus(at) > 0;
+        lack = lack.saturating_sub(surplus(at));
+    }
+    chosen
+}
+
 pub fn divide(budget: u64, claims: &[Claim]) -> Vec<Outcome> {
     let targets = targets(budget, claims);
     let sum = |of: fn(&Claim) -> u64| claims.iter().map(of).fold(0, u64::saturating_add);
-    let is_worth_it = |claim: &Claim, target: u64| target > claim.share + claim.share / 20;
-    let is_short = |claim: &Claim| claim.wanted.max(claim.least) > claim.share;
-    let contended = sum(|claim| claim.share) > budget
-        || claims
-            .iter()
-            .zip(&targets)
-            .any(|(claim, target)| is_short(claim) && is_worth_it(claim, *target));
+    let donors = donors(budget, claims, &targets);
 
     // What a node holds beyond its share is still its own, and costs nothing to give back to it.
     let mut gains = Split::new(budget.saturating_sub(sum(|claim| claim.held)), claims.len());
@@ -73,16 +106,16 @@ pub fn divide(budget: u64, claims: &[Claim]) -> Vec<Outcome> {
         }));
     }
     let is_overdrawn = sum(|claim| claim.held) > budget;
-    let outcome = |((claim, &target), gain): ((&Claim, &u64), &u64)| {
+    let outcome = |(((claim, &target), gain), is_donor): (((&Claim, &u64), &u64), bool)| {
         let raised = if is_overdrawn { claim.share } else { target.min(claim.held + gain) };
         let share = match () {
-            () if claim.pods == 0 || (contended && target < claim.share) => target,
+            () if claim.pods == 0 || is_donor => target,
             () if is_worth_it(claim, raised) => raised,
             () => claim.share,
         };
         Outcome { share, exhausted: is_short(claim) && !is_worth_it(claim, target) }
     };
-    claims.iter().zip(&targets).zip(gains.given()).map(outcome).collect()
+    claims.iter().zip(&targets).zip(gains.given()).zip(donors).map(outcome).collect()
 }
 
 #[cfg(test)]
@@ -115,6 +148,20 @@ mod tests {
         assert_eq!(shares(1000, &[node(1, 0, u64::MAX), node(3, 0, u64::MAX)]), [250, 750]);
         let full = divide(1000, &[node(1, 500, u64::MAX), node(1, 500, 500)]);
         assert_eq!([full[0].exhausted, full[1].exhausted], [true, false]);
+    }
+
+    #[test]
+    fn a_starved_node_disturbs_few_of_a_thousand_and_gets_all_that_is_spare_in_the_end() {
+        let mut claims = vec![node(1, 1000, 500); 1000];
+        claims[0].wanted = u64::MAX;
+        let lowered = shares(1_000_000, &claims).into_iter().filter(|share| *share < 1000).count();
+        assert_eq!(lowered, 16);
+        for _ in 0..20 {
+            for (share, claim) in shares(1_000_000, &claims).into_iter().zip(&mut claims) {
+                (claim.share, claim.held) = (share, share);
+            }
+        }
+        assert!(claims[0].share > 475_000, "{:?}", claims[0]);
     }
 
     #[test]

@@ -26,6 +26,8 @@ use crate::api::{BudgetLease, BudgetLeaseSpec, BudgetLeaseStatus, Each, Share};
 use crate::{controller::follow, promptly};
 
 const TICK: Duration = Duration::from_millis(250);
+/// The first pause after a renewal has failed.
+const RETRY: Duration = Duration::from_secs(1);
 
 /// Has Trimtab's daemon on this node enforce the node's shares
 #[derive(clap::Args)]
@@ -163,7 +165,7 @@ impl Node<'_> {
     }
 
     async fn renew(&self) {
-        let mut pause = TICK;
+        let (mut pause, mut retry) = (TICK, RETRY);
         loop {
             let _ = timeout(pause, self.urgent.notified()).await;
             let Some(Some(lease)) = self.state.borrow().lease.clone() else {
@@ -203,7 +205,7 @@ impl Node<'_> {
                     if let Some(Some(known)) = &mut state.lease {
                         known.status = lease.status;
                     }
-                    (state.until, pause) = (began + duration, duration / 3);
+                    (state.until, pause, retry) = (began + duration, duration / 3, RETRY);
                 }
                 Err(error) => {
                     tracing::warn!("cannot renew the lease: {error:#}");
@@ -211,8 +213,10 @@ impl Node<'_> {
                     {
                         self.hear(None);
                     }
-                    sleep(4 * TICK).await;
-                    pause = Duration::ZERO;
+                    // Or else a server that is overloaded gets more requests than one that is not.
+                    sleep(retry).await;
+                    let usual = Duration::from_secs(lease.spec.duration_seconds.into()) / 3;
+                    (pause, retry) = (Duration::ZERO, (retry * 2).min(usual).max(RETRY));
                 }
             }
         }

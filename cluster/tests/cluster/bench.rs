@@ -12,7 +12,8 @@ use crate::plane::{Plane, is_renewal, pod, wait_until};
 use crate::{await_enforced, await_limits, boot, enforce};
 
 const PODS_A_NODE: usize = 10;
-const WINDOW: Duration = Duration::from_secs(30);
+/// Two renewals.
+const WINDOW: Duration = Duration::from_secs(40);
 
 #[test]
 #[ignore = "a benchmark"]
@@ -94,7 +95,8 @@ fn scale() {
         });
         began.elapsed().as_secs_f64()
     };
-    let controller = plane.controller("controller", "");
+    // An API server on two cores cannot take a thousand nodes' renewals at the default pace.
+    let controller = plane.controller("controller", "--lease-seconds 60");
     let shared = run_until("every node has a share", &|| machines.iter().all(|it| it.get().1 > 0));
     let mut hold = |span| {
         let began = Instant::now();
