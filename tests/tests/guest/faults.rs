@@ -42,7 +42,6 @@ fn nothing_waits_over_a_second_behind_favoured_tasks() {
         let tasks =
             ["--cpus 1 --nice 19", "--fsync /var/tmp/one", "--fsync /var/tmp/two --nice 10"]
                 .map(|args| spin(&format!("--name subject {args}")));
-        // Real-time, or the test itself would get only the turns that it is checking for.
         let mut progress = [0.0; 3];
         let crowd_them = || {
             favoured.set("cgroup.freeze", "0");
@@ -50,6 +49,7 @@ fn nothing_waits_over_a_second_behind_favoured_tasks() {
             favoured.set("cgroup.freeze", "1");
         };
         let longest = longest_wait_during("subject", || {
+            // Real-time, or the test itself would get only the turns that it is checking for.
             as_realtime(crowd_them);
             // This ends any wait that is still going on.
             tasks.iter().for_each(|task| task.await_cpu_time(0.001));
