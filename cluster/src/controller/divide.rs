@@ -30,19 +30,20 @@ pub struct Outcome {
     pub exhausted: bool,
 }
 
-/// Max-min fair by pod, so that a node with more pods has more of a contended budget.
-fn targets(budget: u64, claims: &[Claim]) -> Vec<u64> {
+/// Max-min fair by pod, so that a node with more pods has more of a contended budget. What is left
+/// once every node has what it wants is spread, up to `ceiling` for each node.
+fn fair_parts(budget: u64, claims: &[Claim], ceiling: u64) -> Vec<u64> {
     let kept = claims
         .iter()
         .filter(|claim| claim.silent)
         .fold(0u64, |sum, claim| sum.saturating_add(claim.held));
     let seats = |claim: &Claim| if claim.silent { 0 } else { claim.pods as usize };
     let mut split = Split::new(budget.saturating_sub(kept), claims.iter().map(seats).sum());
-    let rounds: [fn(&Claim) -> u64; 4] = [
-        |claim| claim.pinned.min(claim.held),
-        |claim| claim.least,
-        |claim| claim.wanted,
-        |_| u64::MAX,
+    let rounds: [&dyn Fn(&Claim) -> u64; 4] = [
+        &|claim| claim.pinned.min(claim.held),
+        &|claim| claim.least,
+        &|claim| claim.wanted,
+        &|_| ceiling,
     ];
     for round in rounds {
         split.raise_to(claims.iter().flat_map(|claim| {
@@ -65,14 +66,16 @@ fn is_short(claim: &Claim) -> bool {
     claim.wanted.max(claim.least) > claim.share
 }
 
-/// Which shares fall to their targets: the fewest that make room for the next step of those that are
-/// short. Each costs API writes, and a starved node cannot say how much it wants.
-fn donors(budget: u64, claims: &[Claim], targets: &[u64]) -> Vec<bool> {
+/// What each node gives up to make room for the next step of those that are short. Each share that
+/// falls costs API writes, so few give much: down to halfway between their need and their target.
+fn donations(budget: u64, claims: &[Claim], targets: &[u64]) -> Vec<u64> {
+    // A starved node cannot say how much it wants.
     let per_pod = budget / claims.iter().map(|claim| claim.pods).sum::<u64>().max(1);
     let next = |(claim, &target): (&Claim, &u64)| {
         let step = per_pod.saturating_mul(STEP * claim.pods).max(claim.share);
         match () {
             () if claim.silent => claim.held,
+            () if claim.pods == 0 => 0,
             () if is_short(claim) && is_worth_it(claim, target) => {
                 target.min(claim.share.saturating_add(step))
             }
@@ -81,41 +84,47 @@ fn donors(budget: u64, claims: &[Claim], targets: &[u64]) -> Vec<bool> {
     };
     let mut lack =
         claims.iter().zip(targets).map(next).fold(0, u64::saturating_add).saturating_sub(budget);
-    let surplus = |at: usize| claims[at].share.saturating_sub(targets[at]);
-    let mut order: Vec<usize> = (0..claims.len()).collect();
+    let needs = fair_parts(budget, claims, 0);
+    let surplus = |at: usize| claims[at].share.saturating_sub(needs[at].midpoint(targets[at]));
+    let mut order: Vec<usize> = (0..claims.len()).filter(|at| claims[*at].pods > 0).collect();
     order.sort_by_key(|at| std::cmp::Reverse(surplus(*at)));
-    let mut chosen = vec![false; claims.len()];
+    let mut donations = vec![0; claims.len()];
     for at in order {
-        chosen[at] = lack > 0 && surplus(at) > 0;
-        lack = lack.saturating_sub(surplus(at));
+        donations[at] = surplus(at).min(lack);
+        lack -= donations[at];
     }
-    chosen
+    donations
 }
 
 pub fn divide(budget: u64, claims: &[Claim]) -> Vec<Outcome> {
-    let targets = targets(budget, claims);
+    let targets = fair_parts(budget, claims, u64::MAX);
     let sum = |of: fn(&Claim) -> u64| claims.iter().map(of).fold(0, u64::saturating_add);
-    let donors = donors(budget, claims, &targets);
+    let donations = donations(budget, claims, &targets);
 
+    // Those that are content wait for those that are short, or a donor would get its donation back.
+    let waits = |(claim, target): (&Claim, &u64)| is_short(claim) && is_worth_it(claim, *target);
+    let anyone_waits = claims.iter().zip(&targets).any(waits);
+    let is_overdrawn = sum(|claim| claim.held) > budget;
+    let may_rise = |claim: &Claim, target: u64| {
+        !is_overdrawn && is_worth_it(claim, target) && (is_short(claim) || !anyone_waits)
+    };
     // What a node holds beyond its share is still its own, and costs nothing to give back to it.
     let mut gains = Split::new(budget.saturating_sub(sum(|claim| claim.held)), claims.len());
-    for needy_only in [true, false] {
-        gains.raise_to(claims.iter().zip(&targets).map(|(claim, target)| {
-            let may_rise = is_worth_it(claim, *target) && (is_short(claim) || !needy_only);
-            if may_rise { target.saturating_sub(claim.held) } else { 0 }
-        }));
-    }
-    let is_overdrawn = sum(|claim| claim.held) > budget;
-    let outcome = |(((claim, &target), gain), is_donor): (((&Claim, &u64), &u64), bool)| {
-        let raised = if is_overdrawn { claim.share } else { target.min(claim.held + gain) };
+    gains.raise_to(claims.iter().zip(&targets).map(|(claim, &target)| {
+        if may_rise(claim, target) { target.saturating_sub(claim.held) } else { 0 }
+    }));
+    let outcome = |(((claim, &target), gain), donation): (((&Claim, &u64), &u64), u64)| {
+        let raised =
+            if may_rise(claim, target) { target.min(claim.held + gain) } else { claim.share };
         let share = match () {
-            () if claim.pods == 0 || is_donor => target,
+            () if claim.pods == 0 => target,
+            () if donation > 0 => claim.share - donation,
             () if is_worth_it(claim, raised) => raised,
             () => claim.share,
         };
         Outcome { share, exhausted: is_short(claim) && !is_worth_it(claim, target) }
     };
-    claims.iter().zip(&targets).zip(gains.given()).zip(donors).map(outcome).collect()
+    claims.iter().zip(&targets).zip(gains.given()).zip(donations).map(outcome).collect()
 }
 
 #[cfg(test)]
@@ -150,18 +159,35 @@ mod tests {
         assert_eq!([full[0].exhausted, full[1].exhausted], [true, false]);
     }
 
+    /// Runs rounds in which nodes release a round late, and counts the shares that were written.
+    fn writes_in(rounds: usize, budget: u64, claims: &mut [Claim]) -> usize {
+        let mut writes = 0;
+        for round in 0..rounds {
+            for (share, claim) in shares(budget, claims).into_iter().zip(claims.iter_mut()) {
+                writes += usize::from(share != claim.share);
+                claim.held = if round % 2 == 0 { claim.held.max(share) } else { share };
+                claim.share = share;
+            }
+        }
+        writes
+    }
+
     #[test]
     fn a_starved_node_disturbs_few_of_a_thousand_and_gets_all_that_is_spare_in_the_end() {
         let mut claims = vec![node(1, 1000, 500); 1000];
         claims[0].wanted = u64::MAX;
-        let lowered = shares(1_000_000, &claims).into_iter().filter(|share| *share < 1000).count();
-        assert_eq!(lowered, 16);
-        for _ in 0..20 {
-            for (share, claim) in shares(1_000_000, &claims).into_iter().zip(&mut claims) {
-                (claim.share, claim.held) = (share, share);
-            }
-        }
+        assert_eq!(writes_in(1, 1_000_000, &mut claims), 16);
+        writes_in(40, 1_000_000, &mut claims);
         assert!(claims[0].share > 475_000, "{:?}", claims[0]);
+    }
+
+    #[test]
+    fn a_node_that_names_its_want_disturbs_few_and_leaves_them_room_to_vary() {
+        let mut claims = vec![node(1, 1000, 500); 1000];
+        claims[0].wanted = 3000;
+        assert!(writes_in(20, 1_000_000, &mut claims) < 15 && claims[0].share >= 3000);
+        claims[1..].iter_mut().for_each(|claim| claim.wanted = 600);
+        assert_eq!(writes_in(20, 1_000_000, &mut claims), 0);
     }
 
     #[test]
