@@ -16,8 +16,37 @@ pub struct Stay {
     pub to: f64,
 }
 
-/// The trace of the switches that pass a filter, of which 0 passes all.
-fn switches_during(filter: &str, work: impl FnOnce()) -> String {
+/// One sched_switch event.
+struct Switch {
+    cpu: u32,
+    at: f64,
+    /// The name and the ID of the thread that leaves.
+    from: (String, u32),
+    /// That thread could have run on.
+    preempts: bool,
+    to: (String, u32),
+}
+
+impl Switch {
+    fn parse(line: &str) -> Option<Self> {
+        let (head, fields) = line.split_once(": sched_switch:")?;
+        let thread = |side: &str| {
+            let after = fields.split_once(&format!("{side}_comm="))?.1;
+            let (name, rest) = after.split_once(&format!(" {side}_pid="))?;
+            Some((name.to_owned(), rest.split(' ').next()?.parse().ok()?))
+        };
+        Some(Self {
+            cpu: head.rsplit_once('[')?.1.split(']').next()?.parse().ok()?,
+            at: head.rsplit(' ').next()?.parse().ok()?,
+            from: thread("prev")?,
+            preempts: fields.contains("prev_state=R"),
+            to: thread("next")?,
+        })
+    }
+}
+
+/// The switches that pass a filter, of which 0 passes all.
+fn switches_during(filter: &str, work: impl FnOnce()) -> Vec<Switch> {
     let set = |file: &str, value: &str| write(&format!("{TRACING}/{file}"), value);
     for (file, value) in [
         ("trace_clock", "mono"),
@@ -31,35 +60,26 @@ fn switches_during(filter: &str, work: impl FnOnce()) -> String {
     work();
     set("events/sched/sched_switch/enable", "0");
     set("events/sched/sched_switch/filter", "0");
-    read(&format!("{TRACING}/trace"))
+    read(&format!("{TRACING}/trace")).lines().filter_map(Switch::parse).collect()
 }
 
 /// The longest that a preempted thread of this name waited to run again, in seconds. It cannot time
 /// that itself, since an emulated switch can take the whole of a short turn.
 pub fn longest_wait_during(name: &str, work: impl FnOnce()) -> f64 {
-    let trace = switches_during(&format!("prev_comm == {name:?} || next_comm == {name:?}"), work);
+    let filter = format!("prev_comm == {name:?} || next_comm == {name:?}");
     let (mut waits, mut preempted) = (Vec::new(), BTreeMap::new());
-    for (head, fields) in trace.lines().filter_map(|line| line.split_once(": sched_switch:")) {
-        let at: f64 = head.rsplit(' ').next().and_then(|at| at.parse().ok()).expect("a time");
-        let field = |key: &str| fields.split(' ').find_map(|word| word.strip_prefix(key));
-        if field("prev_comm=") == Some(name) && fields.contains("prev_state=R") {
-            preempted.insert(field("prev_pid="), at);
+    for Switch { at, from, preempts, to, .. } in switches_during(&filter, work) {
+        if preempts && from.0 == name {
+            preempted.insert(from.1, at);
         }
-        waits.extend(preempted.remove(&field("next_pid=")).map(|since| at - since));
+        waits.extend(preempted.remove(&to.1).map(|since| at - since));
     }
     waits.into_iter().reduce(f64::max).expect("a preemption")
 }
 
 pub fn stays_during(work: impl FnOnce()) -> Vec<Stay> {
-    let parse = |line: &str| {
-        let (head, fields) = line.split_once(": sched_switch:")?;
-        let cpu = head.rsplit_once('[')?.1.split(']').next()?.parse().ok()?;
-        let (name, rest) = fields.split_once("next_comm=")?.1.split_once(" next_pid=")?;
-        let task = (name.to_owned(), rest.split(' ').next()?.parse().ok()?);
-        Some((cpu, head.rsplit(' ').next()?.parse::<f64>().ok()?, task))
-    };
     let (mut stays, mut present) = (Vec::new(), BTreeMap::new());
-    for (cpu, at, task) in switches_during("0", work).lines().filter_map(parse) {
+    for Switch { cpu, at, to: task, .. } in switches_during("0", work) {
         stays.extend(present.insert(cpu, (at, task)).map(|(from, (name, tid))| Stay {
             cpu,
             name,
