@@ -4,6 +4,7 @@ use serde_json::Value;
 use trimtab_tests::daemon::{Daemon, sched};
 use trimtab_tests::guest::{Process, rates, sh, wait_for};
 use trimtab_tests::load::spin::Report;
+use trimtab_tests::trace::longest_wait_during;
 
 use crate::spin;
 
@@ -12,13 +13,17 @@ const POLICY: &str = "/usr/local/bin/my-policy";
 #[test]
 fn the_example_policy_schedules_from_a_process_of_its_own_and_can_be_lost() {
     let daemon = Daemon::with_config("[sched]\ndeadline = '200ms'");
-    let tasks = [spin("--cpus 1 --nice 1 --threads 3"), spin("--cpus 1 --nice 2")];
+    let tasks = [spin("--cpus 1 --nice 1 --threads 3"), spin("--cpus 1 --nice 2 --name second")];
     daemon.swap(&format!("{POLICY} slise=1ms")).refused("did you mean `slice`");
     daemon.swap(&format!("{POLICY} slice=10ms")).ok();
     assert_eq!(daemon.status()["policy"], "strict");
     // Under fair the second would get a fifth. Here it gets only the turns that bound its wait.
-    let [first, second] = rates(2.0, || tasks.each_ref().map(Process::cpu_time));
-    assert!(first > 20.0 * second && second > 0.0, "{first} {second}");
+    let longest = longest_wait_during("second", || {
+        let [first, second] = rates(2.0, || tasks.each_ref().map(Process::cpu_time));
+        assert!(first > 20.0 * second, "{first} {second}");
+        tasks[1].await_cpu_time(0.001);
+    });
+    assert!(longest < 1.5, "{longest}");
     assert_eq!(sh("ps -o uid= -C strict").ok().trim(), "65534");
 
     sh("trimtab record --duration 300ms /tmp/strict.rec").ok();
@@ -38,7 +43,6 @@ fn the_example_policy_schedules_from_a_process_of_its_own_and_can_be_lost() {
     }
     daemon.swap("fair").ok();
     assert_eq!(pid(), "");
-    // The second cannot time its own waits: an emulated switch can take the whole of a turn.
     let [gap, _] = tasks.map(|task| task.finish::<Report>().longest_gap_ms);
     assert!(gap < 1500.0, "{gap}");
     daemon.finish();

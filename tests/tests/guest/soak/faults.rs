@@ -40,9 +40,14 @@ pub const FAULTS: [(&str, Fault); 11] = [
 
 /// Under the faults before it, an emulated guest can be too slow for a new policy's trial.
 #[track_caller]
-fn insist(mut command: impl FnMut() -> Ran) {
+fn answer_to(mut command: impl FnMut() -> Ran) -> Ran {
     let is_in_time = |ran: &Ran| !ran.err.contains("did not answer");
-    wait_for("an answer in time", || Some(command()).filter(is_in_time)).ok();
+    wait_for("an answer in time", || Some(command()).filter(is_in_time))
+}
+
+#[track_caller]
+fn insist(command: impl FnMut() -> Ran) {
+    answer_to(command).ok();
 }
 
 impl Soak {
@@ -87,7 +92,7 @@ impl Soak {
     fn blunder(&mut self) {
         let bad = config(self.linked, ALL, 1).replace("iops = 300", "iops = 30000");
         self.daemon.reload(&bad).refused("is refused");
-        self.daemon.swap("puppet act=panic-at-start").refused("error");
+        answer_to(|| self.daemon.swap("puppet act=panic-at-start")).refused("too soon");
     }
 
     fn panic(&mut self) {
@@ -108,8 +113,9 @@ impl Soak {
         insist(|| self.daemon.reload(&config(self.linked, ALL, WITH_ENCLAVE)));
         self.swap_in("sched", "/usr/local/bin/my-policy --enclave web");
         let running = || Some(sh("pidof my-policy").out).filter(|pids| !pids.is_empty());
-        let old = wait_for("its process", running);
-        sh(&format!("kill -KILL {old}"));
+        // The daemon may replace a process that is slow, between the look and the kill.
+        let is_killed = |pids: &String| sh(&format!("kill -KILL {pids}")).code == Some(0);
+        let old = wait_for("its process to be killed", || running().filter(is_killed));
         wait_until("a new process", || running().is_some_and(|new| new != old));
     }
 

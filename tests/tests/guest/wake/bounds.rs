@@ -24,6 +24,9 @@ fn a_storm_keeps_to_the_budget_and_to_cpu_max() {
     // The spinner shares the rest with however many kernel workers run.
     let [taken, left] = rates(0.5, || [storm.usage(), spinner.cpu_time()]);
     assert!(taken < 0.17 && left > 0.15, "the pair has {taken}, and the spinner {left}");
+    // It is the budget that holds the pair back: the storm has not died down.
+    let refusals = count("over_budget");
+    wait_until("it to run out beside the spinner", || count("over_budget") > refusals);
     drop(spinner);
 
     sh("trimtab swap wake boost budget=30").ok();
