@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs the guest tests: each row of the tables below is one boot.
-# Usage: test.sh [--more | FILTER...]   With filters, the rows of both tables that have one of them run.
+# Usage: test.sh [--more | --fetch | FILTER...]
+# With filters, the rows of both tables that have one of them run. --fetch only fills the cache.
 
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
@@ -48,24 +49,30 @@ newest|cgroups:: swap::every|--cpus 2
 newest|::kernels::|$tiered"
 if [ "$*" = --more ]; then
 	boots=$more
-elif [ $# -gt 0 ]; then
+elif [ $# -gt 0 ] && [ "$*" != --fetch ]; then
 	boots=$(grep -F "${@/#/-e}" <<<"$boots"$'\n'"$more") || die "no boot mentions $*"
+fi
+
+fetch() {
+	cut -d'|' -f1 <<<"$boots" | sort -u | xargs -n 1 "$ROOT/scripts/guest/kernel.sh"
+	"$ROOT/scripts/guest/rootfs.sh"
+	[[ $boots != *--card* ]] || "$ROOT/scripts/guest/kernel.sh" 6.12 arm64
+}
+if [ "$*" = --fetch ]; then
+	fetch >/dev/null
+	exit
 fi
 
 # Kernels and the disk are fetched while the rest is built.
 logs=$(mktemp -d)
 trap 'rm -rf "$logs"' EXIT
-fetch() {
-	cut -d'|' -f1 <<<"$boots" | sort -u | xargs -n 1 "$ROOT/scripts/guest/kernel.sh"
-	"$ROOT/scripts/guest/rootfs.sh"
-	[[ $boots != *--card* ]] || "$ROOT/scripts/guest/card.sh"
-}
 fetch >/dev/null &
 extras=()
 [[ $boots != *::scx_loader* ]] || extras+=(loader)
 [[ $boots != *::a_build_by_cargo* ]] || extras+=(cargo)
 files=$("$ROOT/scripts/test-files.sh" "${extras[@]}")
 wait $!
+[[ $boots != *--card* ]] || "$ROOT/scripts/guest/card.sh"
 
 boot() {
 	local kernel modules machine installed=()
