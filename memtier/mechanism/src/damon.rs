@@ -156,7 +156,7 @@ impl Damon {
         let kdamond = Path::new(KDAMONDS).join("0");
         let context = kdamond.join("contexts/0");
         patiently(|| fs::write(kdamond.join("contexts/nr_contexts"), "1"))?;
-        // With so few allowed, it never splits a region.
+        // With so few allowed, it splits no region, except from Linux 7.1 one over a third of them all.
         for (file, value) in [
             ("operations", "fvaddr"),
             ("monitoring_attrs/nr_regions/min", "3"),

@@ -12,6 +12,8 @@ const PAGEMAP_SCAN: u32 = 0xc060_6610;
 const PAGE_IS_PRESENT: u64 = 1 << 3;
 const PAGE_IS_SWAPPED: u64 = 1 << 4;
 const PAGE_IS_PFNZERO: u64 = 1 << 5;
+/// From Linux 6.15. A guard page, such as glibc puts in a thread's stack, also counts as swapped.
+const PAGE_IS_GUARD: u64 = 1 << 8;
 const MPOL_MF_MOVE_ALL: libc::c_int = 1 << 2;
 
 #[repr(C)]
@@ -41,7 +43,8 @@ impl Entry {
     }
 
     pub fn is_swapped(self) -> bool {
-        self.0 >> 62 & 1 != 0
+        let is_guard = self.0 >> 58 & 1 != 0;
+        self.0 >> 62 & 1 != 0 && !is_guard
     }
 
     pub fn is_exclusive(self) -> bool {
@@ -53,11 +56,19 @@ impl Entry {
     }
 }
 
-pub struct Pagemap(File, Vec<[u64; 3]>);
+pub struct Pagemap {
+    file: File,
+    regions: Vec<[u64; 3]>,
+    /// The categories that a scan leaves out.
+    ignored: u64,
+}
 
 impl Pagemap {
     pub fn open(pid: u32) -> io::Result<Self> {
-        Ok(Self(File::open(format!("/proc/{pid}/pagemap"))?, vec![[0; 3]; 512]))
+        let file = File::open(format!("/proc/{pid}/pagemap"))?;
+        // Older kernels open it for a process that has exited, and then oops on a scan. This fails there.
+        file.read_exact_at(&mut [0; 8], 0)?;
+        Ok(Self { file, regions: vec![[0; 3]; 512], ignored: PAGE_IS_PFNZERO | PAGE_IS_GUARD })
     }
 
     /// Shows `each` the runs of pages that are present (true) or in swap. Holes cost next to nothing.
@@ -71,18 +82,27 @@ impl Pagemap {
                 size: size_of::<ScanArgs>() as u64,
                 start: addresses.start,
                 end: addresses.end,
-                vec: self.1.as_mut_ptr() as u64,
-                vec_len: self.1.len() as u64,
-                category_inverted: PAGE_IS_PFNZERO,
-                category_mask: PAGE_IS_PFNZERO,
+                vec: self.regions.as_mut_ptr() as u64,
+                vec_len: self.regions.len() as u64,
+                category_inverted: self.ignored,
+                category_mask: self.ignored,
                 category_anyof_mask: PAGE_IS_PRESENT | PAGE_IS_SWAPPED,
                 return_mask: PAGE_IS_PRESENT | PAGE_IS_SWAPPED,
                 ..ScanArgs::default()
             };
             // SAFETY: the kernel writes only `args` and at most `vec_len` regions of three words at `vec`.
             let count =
-                unsafe { libc::ioctl(self.0.as_raw_fd(), PAGEMAP_SCAN as _, &raw mut args) };
-            let runs = &self.1[..usize::try_from(count).map_err(|_| io::Error::last_os_error())?];
+                unsafe { libc::ioctl(self.file.as_raw_fd(), PAGEMAP_SCAN as _, &raw mut args) };
+            let runs = match usize::try_from(count).map_err(|_| io::Error::last_os_error()) {
+                Err(error)
+                    if error.raw_os_error() == Some(libc::EINVAL)
+                        && self.ignored & PAGE_IS_GUARD != 0 =>
+                {
+                    self.ignored &= !PAGE_IS_GUARD;
+                    continue;
+                }
+                count => &self.regions[..count?],
+            };
             runs.iter()
                 .for_each(|[start, end, kind]| each(*start..*end, kind & PAGE_IS_PRESENT != 0));
             // Some kernels leave `walk_end` behind the last run that they return.
@@ -96,7 +116,7 @@ impl Pagemap {
     pub fn entries(&self, addresses: &Addresses) -> io::Result<Vec<(u64, Entry)>> {
         let page = page_size();
         let mut bytes = vec![0; ((addresses.end - addresses.start) / page * 8) as usize];
-        self.0.read_exact_at(&mut bytes, addresses.start / page * 8)?;
+        self.file.read_exact_at(&mut bytes, addresses.start / page * 8)?;
         let entries = bytes.as_chunks::<8>().0.iter().map(|word| Entry(u64::from_ne_bytes(*word)));
         Ok(addresses.clone().step_by(page as usize).zip(entries).collect())
     }
@@ -122,4 +142,21 @@ pub fn move_pages(pid: u32, pages: &[u64], to: Option<u32>) -> io::Result<Vec<i3
         )
     };
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(status) }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
+
+    use super::*;
+
+    #[test]
+    fn a_process_that_has_exited_is_never_scanned() {
+        let mut child = std::process::Command::new("true").spawn().unwrap();
+        let unreaped = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+        waitid(WaitId::Pid(Pid::from_child(&child)), unreaped).unwrap();
+        assert!(Pagemap::open(child.id()).is_err());
+        assert!(Pagemap::open(std::process::id()).is_ok());
+        child.wait().unwrap();
+    }
 }

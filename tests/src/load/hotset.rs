@@ -13,6 +13,7 @@ use super::now;
 
 const BATCH: usize = 256 << 10;
 const WORDS: usize = PAGE / 8;
+const MADV_GUARD_INSTALL: libc::c_int = 102;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Kind {
@@ -41,6 +42,9 @@ pub struct Args {
     /// Also holds one hugetlb page.
     #[arg(long)]
     pub hugetlb: bool,
+    /// Also holds this much in guard pages, on kernels that have them.
+    #[arg(long, default_value_t = 0)]
+    pub guard_mib: usize,
     /// A child shares the buffer, and sleeps.
     #[arg(long)]
     pub fork: bool,
@@ -97,11 +101,15 @@ fn buffer(args: &Args) -> &'static [u64] {
 
 fn hold_immovable(args: &Args) {
     let access = ProtFlags::READ | ProtFlags::WRITE;
-    // SAFETY: both are new mappings of ours, and locking changes no contents.
+    // SAFETY: all are new mappings of ours, which nothing reads or writes afterwards.
     unsafe {
         if args.locked_mib > 0 {
             let locked = anonymous(args.locked_mib << 20, false);
             mlock(locked.as_mut_ptr().cast(), locked.len()).expect("a lock");
+        }
+        if args.guard_mib > 0 {
+            let guards = anonymous(args.guard_mib << 20, false);
+            libc::madvise(guards.as_mut_ptr().cast(), guards.len(), MADV_GUARD_INSTALL);
         }
         if args.hugetlb {
             let flags = MapFlags::PRIVATE | MapFlags::HUGETLB | MapFlags::POPULATE;

@@ -13,7 +13,7 @@ use crate::assert_near;
 fn cold_pages_of_every_kind_go_to_swap_as_processes_come_and_go() {
     let (_swap, db) = (Zram::new(256), Cgroup::new("db"));
     write("/proc/sys/vm/nr_hugepages", "2");
-    let mut first = db.hotset("20 --locked-mib 4 --hugetlb");
+    let mut first = db.hotset("20 --locked-mib 4 --hugetlb --guard-mib 4");
     let daemon = Daemon::with_config(&config("swap", ""));
     let mut later = ["10 --kind shared", "10 --kind file"].map(|args| db.hotset(args));
     let mut forked = db.hotset("10 --fork");
