@@ -161,7 +161,7 @@ pub struct Link;
 impl Link {
     pub const STATED: &str = "[[shape.resource]]\ninterface = 'out'\nrate = '40Mbit'\n";
 
-    /// With several transmit queues, `out` has mq.
+    /// As a veth, `out` has noqueue however many transmit queues it has.
     pub fn new(queues: u32) -> Self {
         sh(&format!(
             "set -e; ip netns add router; ip netns add peer

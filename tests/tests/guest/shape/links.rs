@@ -30,6 +30,35 @@ fn an_operators_qdisc_and_filters_go_on_working_or_the_flow_is_refused() {
 }
 
 #[test]
+fn each_transmit_queue_gets_an_fq_whether_or_not_the_interface_is_up() {
+    let db = tenant("db");
+    let config = Link::STATED.to_owned() + &flow("db", "out", "rate = '8Mbit'");
+    let await_fqs = |count: usize| {
+        wait_until("an fq for each queue", || qdiscs().matches("qdisc fq ").count() == count)
+    };
+    for (state, queues) in [("up", 4), ("down", 4), ("down", 1)] {
+        sh(&format!("ip link add out numtxqueues {queues} type ifb && ip link set out {state}"))
+            .ok();
+        let before = qdiscs();
+        let daemon = Daemon::with_config(&config);
+        await_fqs(queues);
+        daemon.stop();
+        assert_eq!(qdiscs(), before);
+        sh("ip link del out").ok();
+    }
+
+    // Deleting a qdisc leaves an interface that is down as if it had never been up.
+    let _link = Link::new(4);
+    sh("ip link set out down && tc qdisc add dev out root pfifo && tc qdisc del dev out root").ok();
+    let daemon = Daemon::with_config(&config);
+    await_fqs(4);
+    sh("ip link set out up && ip route add 10.88.2.0/24 via 10.88.1.2").ok();
+    let transfer = db.iperf("-P 4");
+    await_rates([8.0], 0.04, || [transfer.mbit()]);
+    daemon.stop();
+}
+
+#[test]
 fn an_interface_that_comes_later_is_paced_and_uncovered_paths_are_listed() {
     let db = tenant("db");
     let daemon =
@@ -37,7 +66,7 @@ fn an_interface_that_comes_later_is_paced_and_uncovered_paths_are_listed() {
     await_note("db", "there is no out yet");
     drop(Link::new(1));
     let _link = Link::new(4);
-    wait_until("an fq for each queue", || qdiscs().contains("qdisc fq"));
+    wait_until("fq", || qdiscs().contains("qdisc fq"));
 
     // A flood that ignores back-pressure loses packets, and is not cut off.
     let flood = db.iperf("-u -b 60M -l 1400 -P 8");

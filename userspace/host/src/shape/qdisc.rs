@@ -97,18 +97,24 @@ fn ask(mut request: Message, attributes: &[u8]) -> io::Result<Vec<(Message, Stri
     }
 }
 
-pub fn read(interface: u32) -> io::Result<Root> {
+fn find_root(interface: u32) -> io::Result<Option<Root>> {
     let dump =
         Message { kind: libc::RTM_GETQDISC, flags: libc::NLM_F_DUMP as u16, ..Message::default() };
     let mut qdiscs = ask(dump, &[])?;
     qdiscs.retain(|(qdisc, _)| qdisc.interface == interface);
-    // An interface that has never been up has none.
     let Some((root, kind)) = qdiscs.iter().find(|(qdisc, _)| qdisc.parent == ROOT) else {
-        return Ok(Root { handle: 0, kind: "noop".to_owned(), paces: false });
+        return Ok(None);
     };
     let mut children = qdiscs.iter().filter(|(qdisc, _)| qdisc.parent >> 16 == root.handle >> 16);
     let paces = kind == "fq" || (kind == "mq" && children.all(|(_, kind)| kind == "fq"));
-    Ok(Root { handle: root.handle, kind: kind.clone(), paces })
+    Ok(Some(Root { handle: root.handle, kind: kind.clone(), paces }))
+}
+
+pub fn read(interface: u32) -> io::Result<Root> {
+    // A dump can skip an interface while another is deleted, and does not say so.
+    let root = find_root(interface).transpose().or_else(|| find_root(interface).transpose());
+    // One that has never been up has no qdisc.
+    root.unwrap_or_else(|| Ok(Root { handle: 0, kind: "noop".to_owned(), paces: false }))
 }
 
 fn add(interface: u32, parent: u32, handle: u32, kind: &str) -> io::Result<()> {
@@ -138,10 +144,15 @@ pub fn write(interface: u32, name: &str) -> io::Result<()> {
         return ask(Message { kind, interface, parent: ROOT, handle, ..Message::default() }, &[])
             .map(drop);
     }
-    if read(interface)?.kind != "mq" {
-        return add(interface, ROOT, OUR_HANDLE, "fq");
+    let one_for_all = || add(interface, ROOT, OUR_HANDLE, "fq");
+    if !["mq", "noop"].contains(&read(interface)?.kind.as_str()) {
+        return one_for_all();
     }
-    add(interface, ROOT, OUR_HANDLE, "mq")?;
+    match add(interface, ROOT, OUR_HANDLE, "mq") {
+        // It is not up yet, and turns out to have a single queue.
+        Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => return one_for_all(),
+        outcome => outcome?,
+    }
     // The first class past the last queue does not exist.
     let refusal = (1..0xffff).find_map(|queue| add(interface, OUR_HANDLE | queue, 0, "fq").err());
     if read(interface)?.paces {
