@@ -30,10 +30,10 @@ impl Host {
         setting.write(value, false).unwrap();
     }
 
-    fn crash(self) -> (TempDir, PathBuf) {
-        let path = self.journal.path.clone();
-        std::mem::forget(self.journal);
-        (self.folder, path)
+    /// As when the daemon dies: the file is closed, and nothing is restored or removed.
+    fn crash(mut self) -> (TempDir, PathBuf) {
+        self.journal.records.clear();
+        (self.folder, std::mem::take(&mut self.journal.path))
     }
 }
 
