@@ -30,31 +30,36 @@ pub struct Outcome {
     pub exhausted: bool,
 }
 
-/// Max-min fair by pod, so that a node with more pods has more of a contended budget. What is left
-/// once every node has what it wants is spread, up to `ceiling` for each node.
-fn fair_parts(budget: u64, claims: &[Claim], ceiling: u64) -> Vec<u64> {
+/// Each node's fair part of a budget.
+struct Parts {
+    /// As much of what it wants as the budget allows.
+    needs: Vec<u64>,
+    /// With what nobody wants spread on top.
+    targets: Vec<u64>,
+}
+
+/// Max-min fair by pod, so that a node with more pods has more of a contended budget.
+fn fair_parts(budget: u64, claims: &[Claim]) -> Parts {
     let kept = claims
         .iter()
         .filter(|claim| claim.silent)
         .fold(0u64, |sum, claim| sum.saturating_add(claim.held));
     let seats = |claim: &Claim| if claim.silent { 0 } else { claim.pods as usize };
     let mut split = Split::new(budget.saturating_sub(kept), claims.iter().map(seats).sum());
-    let rounds: [&dyn Fn(&Claim) -> u64; 4] = [
-        &|claim| claim.pinned.min(claim.held),
-        &|claim| claim.least,
-        &|claim| claim.wanted,
-        &|_| ceiling,
-    ];
-    for round in rounds {
+    let mut raise_to = |round: fn(&Claim) -> u64| {
         split.raise_to(claims.iter().flat_map(|claim| {
             std::iter::repeat_n(round(claim).div_ceil(claim.pods.max(1)), seats(claim))
         }));
-    }
-    let mut given = split.given().iter();
-    let of = |claim: &Claim| {
-        if claim.silent { claim.share } else { given.by_ref().take(seats(claim)).sum() }
+        let mut given = split.given().iter();
+        let of = |claim: &Claim| {
+            if claim.silent { claim.share } else { given.by_ref().take(seats(claim)).sum() }
+        };
+        claims.iter().map(of).collect::<Vec<u64>>()
     };
-    claims.iter().map(of).collect()
+    raise_to(|claim| claim.pinned.min(claim.held));
+    raise_to(|claim| claim.least);
+    let needs = raise_to(|claim| claim.wanted);
+    Parts { needs, targets: raise_to(|_| u64::MAX) }
 }
 
 /// Within a twentieth, a share stays as it is.
@@ -66,9 +71,14 @@ fn is_short(claim: &Claim) -> bool {
     claim.wanted.max(claim.least) > claim.share
 }
 
+/// It is short, and its target would help.
+fn waits(claim: &Claim, target: u64) -> bool {
+    is_short(claim) && is_worth_it(claim, target)
+}
+
 /// What each node gives up to make room for the next step of those that are short. Each share that
 /// falls costs API writes, so few give much: down to halfway between their need and their target.
-fn donations(budget: u64, claims: &[Claim], targets: &[u64]) -> Vec<u64> {
+fn donations(budget: u64, claims: &[Claim], needs: &[u64], targets: &[u64]) -> Vec<u64> {
     // A starved node cannot say how much it wants.
     let per_pod = budget / claims.iter().map(|claim| claim.pods).sum::<u64>().max(1);
     let next = |(claim, &target): (&Claim, &u64)| {
@@ -76,15 +86,12 @@ fn donations(budget: u64, claims: &[Claim], targets: &[u64]) -> Vec<u64> {
         match () {
             () if claim.silent => claim.held,
             () if claim.pods == 0 => 0,
-            () if is_short(claim) && is_worth_it(claim, target) => {
-                target.min(claim.share.saturating_add(step))
-            }
+            () if waits(claim, target) => target.min(claim.share.saturating_add(step)),
             () => claim.share,
         }
     };
     let mut lack =
         claims.iter().zip(targets).map(next).fold(0, u64::saturating_add).saturating_sub(budget);
-    let needs = fair_parts(budget, claims, 0);
     let surplus = |at: usize| claims[at].share.saturating_sub(needs[at].midpoint(targets[at]));
     let mut order: Vec<usize> = (0..claims.len()).filter(|at| claims[*at].pods > 0).collect();
     order.sort_by_key(|at| std::cmp::Reverse(surplus(*at)));
@@ -97,13 +104,12 @@ fn donations(budget: u64, claims: &[Claim], targets: &[u64]) -> Vec<u64> {
 }
 
 pub fn divide(budget: u64, claims: &[Claim]) -> Vec<Outcome> {
-    let targets = fair_parts(budget, claims, u64::MAX);
+    let Parts { needs, targets } = fair_parts(budget, claims);
     let sum = |of: fn(&Claim) -> u64| claims.iter().map(of).fold(0, u64::saturating_add);
-    let donations = donations(budget, claims, &targets);
+    let donations = donations(budget, claims, &needs, &targets);
 
     // Those that are content wait for those that are short, or a donor would get its donation back.
-    let waits = |(claim, target): (&Claim, &u64)| is_short(claim) && is_worth_it(claim, *target);
-    let anyone_waits = claims.iter().zip(&targets).any(waits);
+    let anyone_waits = claims.iter().zip(&targets).any(|(claim, &target)| waits(claim, target));
     let is_overdrawn = sum(|claim| claim.held) > budget;
     let may_rise = |claim: &Claim, target: u64| {
         !is_overdrawn && is_worth_it(claim, target) && (is_short(claim) || !anyone_waits)
