@@ -13,7 +13,7 @@ use crate::assert_near;
 fn cold_pages_of_every_kind_go_to_swap_as_processes_come_and_go() {
     let (_swap, db) = (Zram::new(256), Cgroup::new("db"));
     write("/proc/sys/vm/nr_hugepages", "2");
-    let mut first = db.hotset("20 --locked-mib 4 --hugetlb --guard-mib 4");
+    let mut first = db.hotset("20 --locked-mib 4 --hugetlb --guard-mib 512");
     let daemon = Daemon::with_config(&config("swap", ""));
     let mut later = ["10 --kind shared", "10 --kind file"].map(|args| db.hotset(args));
     let mut forked = db.hotset("10 --fork");
@@ -23,6 +23,8 @@ fn cold_pages_of_every_kind_go_to_swap_as_processes_come_and_go() {
     });
     assert!(db.mib("memory.swap.current") > 22.0 && mib("demoted_bytes") > 30.0);
     assert_eq!([mib("locked_bytes"), mib("hugetlb_bytes")], [4.0, 2.0]);
+    let tracked = status()["targets"][0]["batches"].as_f64().unwrap() * mib("batch_bytes");
+    assert!(tracked < 256.0, "guard pages are no memory, yet {tracked} MiB is tracked");
     wait_until("shared pages to be reported", || mib("shared_bytes") > 8.0);
     assert!(
         forked.placement().cold_away < 0.05 && status()["refused"]["shared"].as_u64() > Some(0)
