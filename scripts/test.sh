@@ -75,12 +75,15 @@ wait $!
 [[ $boots != *--card* ]] || "$ROOT/scripts/guest/card.sh"
 
 boot() {
-	local kernel modules machine installed=()
+	local kernel modules machine options=()
 	IFS='|' read -r kernel modules machine <<<"$1"
-	[[ ! $modules =~ systemd::|outside:: ]] || installed=(--bin "$files-installed/.")
+	[[ ! $modules =~ systemd::|outside:: ]] || options+=(--bin "$files-installed/.")
+	# Page-table isolation has the emulator flush its TLB at each system call, and retpolines slow
+	# its jumps. Each kernel's basic boot keeps them, and so does the soak, which prints figures.
+	[[ $modules = basics:: || $modules = soak::* ]] || options+=(--append "pti=off spectre_v2=off")
 	say "Linux $kernel, ${machine%% --qemu*}: $modules"
 	# shellcheck disable=SC2086 # The machine and the modules are lists of words.
-	"$ROOT/scripts/guest.sh" --kernel "$kernel" $machine --bin "$files/." "${installed[@]}" --timeout 2400 -- \
+	"$ROOT/scripts/guest.sh" --kernel "$kernel" $machine --bin "$files/." "${options[@]}" --timeout 2400 -- \
 		env SOAK_SECONDS="${SOAK_SECONDS:-120}" SEED="${SEED:-1}" \
 		guest-tests --test-threads 1 $modules </dev/null || echo "$kernel $modules" >>"$logs/failed"
 }
