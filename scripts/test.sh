@@ -79,7 +79,7 @@ boot() {
 	IFS='|' read -r kernel modules machine <<<"$1"
 	[[ ! $modules =~ systemd::|outside:: ]] || options+=(--bin "$files-installed/.")
 	# Page-table isolation has the emulator flush its TLB at each system call, and retpolines slow
-	# its jumps. Each kernel's basic boot keeps them, and so does the soak, which prints figures.
+	# its jumps. The one-CPU basic boots keep them, and so does the soak, which prints figures.
 	[[ $modules = basics:: || $modules = soak::* ]] || options+=(--append "pti=off spectre_v2=off")
 	say "Linux $kernel, ${machine%% --qemu*}: $modules"
 	# shellcheck disable=SC2086 # The machine and the modules are lists of words.
