@@ -7,6 +7,7 @@ use std::process::{Child, Command, ExitCode, Stdio};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use trimtab_link::Step;
+use trimtab_link::codec::Codec;
 use trimtab_link::frame::FrameError;
 use trimtab_link::stream::{Offer, Stream};
 use trimtab_policy::{Decisions, Entry, Policy, Subsystem, Table};
@@ -41,7 +42,7 @@ pub fn serve<P: Policy>() -> ExitCode {
 
 fn serve_on<S: Subsystem>(entry: Entry<S>, socket: UnixStream) -> Result<(), FrameError> {
     let mut stream = Stream::open(socket)?;
-    let offer: Offer = stream.read()?;
+    let (offer, schema) = stream.hear::<Offer>()?;
     let driver = match offer.params.parse::<Table>() {
         _ if offer.subsystem != S::NAME => {
             Err(format!("it is a {} policy, not a {} one", S::NAME, offer.subsystem))
@@ -49,8 +50,13 @@ fn serve_on<S: Subsystem>(entry: Entry<S>, socket: UnixStream) -> Result<(), Fra
         Ok(params) => Local::new(entry, params).map_err(|error| error.to_string()),
         Err(error) => Err(error.to_string()),
     };
-    stream.write(&driver.as_ref().map(|_| entry.name))?;
-    if let Ok(mut driver) = driver {
+    let agreed = driver.and_then(|driver| {
+        let codec = Codec::<S>::new(schema.as_deref());
+        Ok((driver, codec.map_err(|misfit| format!("it cannot follow this daemon: {misfit}"))?))
+    });
+    stream.greet::<S>(&agreed.as_ref().map(|_| entry.name))?;
+    if let Ok((mut driver, codec)) = agreed {
+        stream.agree(codec);
         crate::run(&mut stream, &mut driver);
     }
     Ok(())
@@ -124,7 +130,7 @@ impl Process {
         self.handle.clone()
     }
 
-    fn start(&mut self, subsystem: &str) -> Result<Stream, Fault> {
+    fn start<S: Subsystem>(&mut self) -> Result<Stream, Fault> {
         let failed =
             |error: io::Error| Fault(format!("cannot start the policy's program: {error}"));
         let (ours, theirs) = UnixStream::pair().map_err(failed)?;
@@ -137,12 +143,12 @@ impl Process {
             slot.child =
                 Some(command.stdin(Stdio::from(OwnedFd::from(theirs))).spawn().map_err(failed)?);
         }
-        let offer = Offer { subsystem: subsystem.to_owned(), params: self.params.to_string() };
+        let offer = Offer { subsystem: S::NAME.to_owned(), params: self.params.to_string() };
         let greeted = Stream::open(ours).and_then(|mut stream| {
-            stream.write(&offer)?;
-            Ok((stream.read::<Result<String, String>>()?, stream))
+            stream.greet::<S>(&offer)?;
+            Ok((stream.hear::<Result<String, String>>()?, stream))
         });
-        let (name, stream) = greeted.map_err(|error| match error {
+        let ((name, schema), mut stream) = greeted.map_err(|error| match error {
             FrameError::Version { .. } => {
                 Fault(format!("cannot use the policy's program: {error}"))
             }
@@ -152,6 +158,8 @@ impl Process {
             ),
         })?;
         self.handle.lock().name = Some(name.map_err(Fault)?);
+        let misfit = |misfit| Fault(format!("cannot use the policy's program: {misfit}"));
+        stream.agree(Codec::<S>::new(schema.as_deref()).map_err(misfit)?);
         Ok(stream)
     }
 }
@@ -165,11 +173,9 @@ impl<S: Subsystem> Driver<S> for Process {
     ) -> Result<(), Fault> {
         let mut stream = match self.stream.take() {
             Some(stream) => stream,
-            None => self.start(S::NAME).inspect_err(|_| _ = self.handle.reap())?,
+            None => self.start::<S>().inspect_err(|_| _ = self.handle.reap())?,
         };
-        let reply = stream
-            .write(&(step, events))
-            .and_then(|()| stream.read::<Result<Decisions<S>, String>>());
+        let reply = stream.ask::<S>(step, events);
         let reply = reply.map_err(|error| match (error, self.handle.reap()) {
             (FrameError::Damaged, _) => {
                 Fault("the policy's process sent a damaged message".to_owned())

@@ -1,12 +1,18 @@
 //! A policy on an agent, with the host's own copy to fall back on.
 //!
 //! A request is an optional [`Opening`], the step and its events. The answer is an [`Answer`].
+//!
+//! Before each briefing, an engine states its schema in an opening for the subsystem
+//! [`GREETING`], and the answer has the agent's. An agent of version 1 says that it has no such
+//! subsystem, and a host of version 1 never asks.
 
+use std::cell::RefCell;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use trimtab_link::Step;
+use trimtab_link::codec::{self, Codec};
 use trimtab_link::window::{Lost, Relay, Session};
 use trimtab_policy::{Decisions, Subsystem};
 
@@ -19,6 +25,10 @@ const PATIENCE: Duration = Duration::from_secs(2);
 const STRIKES: u32 = 2;
 const FEW_STEPS: u64 = 3;
 const LONGEST_CAUSE: usize = 300;
+const NONSENSE: &str = "its answer makes no sense";
+
+/// What stands for the subsystem in a greeting, whose `policy` is the real one and whose `params` are the schema.
+pub const GREETING: &str = "?";
 
 /// Which policy to run. It comes with each briefing.
 pub type Opening = Header;
@@ -35,14 +45,24 @@ pub enum Failure {
 /// What an agent says to a step.
 pub type Answer<D> = Result<D, Failure>;
 
-/// `None` unless the bytes are exactly one answer.
+/// `None` unless the bytes are exactly one answer, from an agent of this release.
 pub fn decode<S: Subsystem>(bytes: &[u8]) -> Option<Answer<Decisions<S>>> {
-    let (answer, []) = postcard::take_from_bytes::<Answer<_>>(bytes).ok()? else { return None };
-    let short = |cause: String| cause.chars().take(LONGEST_CAUSE).collect();
+    whole(bytes, |bytes| Codec::default().take_answer(bytes))
+}
+
+fn whole<T>(
+    mut bytes: &[u8],
+    take: impl FnOnce(&mut &[u8]) -> Option<Answer<T>>,
+) -> Option<Answer<T>> {
+    let answer = take(&mut bytes).filter(|_| bytes.is_empty())?;
     Some(answer.map_err(|failure| match failure {
-        Failure::Unable(cause) => Failure::Unable(short(cause)),
-        Failure::Fault(cause) => Failure::Fault(short(cause)),
+        Failure::Unable(cause) => Failure::Unable(short(&cause)),
+        Failure::Fault(cause) => Failure::Fault(short(&cause)),
     }))
+}
+
+fn short(cause: &str) -> String {
+    cause.chars().take(LONGEST_CAUSE).collect()
 }
 
 #[derive(Default)]
@@ -84,6 +104,8 @@ pub struct Offloaded<S: Subsystem> {
     bulk: bool,
     opening: Opening,
     session: Option<Arc<Session>>,
+    /// For the agent of that session.
+    codec: Codec<S>,
     whereabouts: Whereabouts,
     /// Since the last briefing.
     steps: u64,
@@ -106,6 +128,7 @@ impl<S: Subsystem> Offloaded<S> {
             bulk,
             opening,
             session: None,
+            codec: Codec::default(),
             whereabouts: Whereabouts::default(),
             steps: 0,
             strikes: 0,
@@ -117,16 +140,37 @@ impl<S: Subsystem> Offloaded<S> {
         self.whereabouts.clone()
     }
 
+    fn greet(&self, session: &Session) -> Result<Answer<Codec<S>>, Lost> {
+        let (subsystem, policy) = (GREETING.to_owned(), S::NAME.to_owned());
+        let greeting = Opening { subsystem, policy, params: codec::schema::<S>().to_string() };
+        let fill = |buffer: &mut Vec<u8>| codec::put(&Some(greeting), buffer);
+        let take = |bytes: &[u8]| whole::<String>(bytes, codec::take);
+        let answer = session.exchange(self.channel, self.bulk, PATIENCE, fill, take)?;
+        let schema = answer.ok_or_else(|| session.distrust(NONSENSE))?.ok();
+        Ok(Codec::new(schema.as_deref()).map_err(|it| Failure::Unable(short(&it.to_string()))))
+    }
+
     fn ask(
-        &self,
+        &mut self,
         session: &Session,
         step: Step,
         events: &[S::Event],
     ) -> Result<Answer<Decisions<S>>, Lost> {
-        let request = (step.briefing.map(|_| &self.opening), step, events);
-        let fill = |buffer: &mut Vec<u8>| _ = postcard::to_io(&request, buffer);
-        let answer = session.exchange(self.channel, self.bulk, PATIENCE, fill, decode::<S>)?;
-        let answer = answer.ok_or_else(|| session.distrust("its answer makes no sense"))?;
+        if step.briefing.is_some() {
+            match self.greet(session)? {
+                Ok(codec) => self.codec = codec,
+                Err(failure) => return Ok(Err(failure)),
+            }
+        }
+        let (head, codec) =
+            ((step.briefing.map(|_| &self.opening), step), RefCell::new(&mut self.codec));
+        let fill = |buffer: &mut Vec<u8>| {
+            codec::put(&head, buffer);
+            codec.borrow_mut().put_events(events, buffer);
+        };
+        let take = |bytes: &[u8]| whole(bytes, |bytes| codec.borrow_mut().take_answer(bytes));
+        let answer = session.exchange(self.channel, self.bulk, PATIENCE, fill, take)?;
+        let answer = answer.ok_or_else(|| session.distrust(NONSENSE))?;
         session.count(events.len(), answer.as_ref().map_or(0, |decisions| decisions.items().len()));
         Ok(answer)
     }

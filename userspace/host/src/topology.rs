@@ -54,6 +54,8 @@ impl Topology {
             cpu.core = first(&folder.join("topology/thread_siblings_list")).unwrap_or(id);
             cpu.domain = domains.iter().take_while(|domain| **domain != key).count() as u32;
             cpu.node = node.unwrap_or(0);
+            let capacity = fs::read_to_string(folder.join("cpu_capacity"));
+            cpu.capacity = capacity.ok().and_then(|text| text.trim().parse().ok());
             cpus.push(cpu);
         }
         let merged = (domains.len() as u32).div_ceil(abi::TT_MAX_DOMAINS).max(1);
@@ -119,7 +121,9 @@ mod tests {
             write(format!("cpu{cpu}/cache/index3/shared_cpu_list"), pair);
             write(format!("cpu{cpu}/node{}/cpulist", cpu % 2), String::new());
         }
+        write("cpu1/cpu_capacity".into(), "446\n".into());
         let topology = Topology::read_from(root.path()).unwrap();
+        assert_eq!([0, 1].map(|cpu| topology.cpus[cpu].capacity), [None, Some(446)]);
         assert_eq!((topology.cpus.len(), topology.id_limit(), topology.domains()), (7, 512, 4));
         assert_eq!(topology.siblings(&topology.cpus[5]).collect::<Vec<_>>(), [CpuId(1)]);
         assert_eq!(topology.neighbours(1), [3, 2, 0]);

@@ -2,13 +2,18 @@
 //!
 //! A stream begins with eight bytes of magic and a version. Each frame is then the length of its
 //! body, the body's CRC-32, and the body in postcard's encoding. Numbers are 32-bit little-endian.
+//! A frame whose length has its top bit set is no message: it holds the schema of those that follow.
 
 use std::io::{self, Read, Write};
 
 use serde::{Serialize, de::DeserializeOwned};
 
+use crate::codec::Misfit;
+
 /// The longest body: room for a briefing of 100,000 tasks on 1,024 CPUs.
 pub const MAX_BODY: usize = 32 << 20;
+
+const SCHEMA: u32 = 1 << 31;
 
 /// Why a stream cannot be read any further.
 #[derive(Debug, thiserror::Error)]
@@ -36,6 +41,9 @@ pub enum FrameError {
         /// Ours.
         known: u32,
     },
+    /// Its schema cannot be used.
+    #[error(transparent)]
+    Misfit(#[from] Misfit),
     /// The system could not read it.
     #[error(transparent)]
     Io(#[from] io::Error),
@@ -58,14 +66,14 @@ impl Format {
         [&self.magic[..], &self.version.to_le_bytes()].concat()
     }
 
-    /// Reads and checks the start of a stream.
+    /// Reads the start of a stream, and checks that it is of our version or an earlier one.
     pub fn expect(&self, reader: &mut impl Read) -> Result<(), FrameError> {
         let mut bytes = Vec::new();
         reader.take(12).read_to_end(&mut bytes)?;
         let version = bytes.strip_prefix(&self.magic).and_then(|rest| rest.try_into().ok());
         match version.map(u32::from_le_bytes) {
             None => Err(FrameError::Foreign(self.name)),
-            Some(found) if found != self.version => {
+            Some(found) if !(1..=self.version).contains(&found) => {
                 Err(FrameError::Version { found, known: self.version })
             }
             Some(_) => Ok(()),
@@ -75,9 +83,16 @@ impl Format {
 
 /// Replaces the buffer's contents with one frame.
 pub fn encode(message: &impl Serialize, buffer: &mut Vec<u8>) -> io::Result<()> {
+    let mut written = Ok(());
+    encode_with(buffer, |body| written = postcard::to_io(message, body).map(drop))?;
+    written.map_err(io::Error::other)
+}
+
+/// The same, for a body that `fill` appends.
+pub fn encode_with(buffer: &mut Vec<u8>, fill: impl FnOnce(&mut Vec<u8>)) -> io::Result<()> {
     buffer.clear();
     buffer.extend([0; 8]);
-    postcard::to_io(message, &mut *buffer).map_err(io::Error::other)?;
+    fill(buffer);
     let (head, body) = buffer.split_at_mut(8);
     if body.len() > MAX_BODY {
         return Err(io::Error::other(format!(
@@ -90,6 +105,14 @@ pub fn encode(message: &impl Serialize, buffer: &mut Vec<u8>) -> io::Result<()> 
     Ok(())
 }
 
+/// The frame that states a schema.
+pub fn of_schema(schema: &str) -> io::Result<Vec<u8>> {
+    let mut frame = Vec::new();
+    encode_with(&mut frame, |body| body.extend(schema.as_bytes()))?;
+    frame[..4].copy_from_slice(&(schema.len() as u32 | SCHEMA).to_le_bytes());
+    Ok(frame)
+}
+
 /// Writes one frame, with the buffer as scratch space.
 pub fn write(
     writer: &mut impl Write,
@@ -100,11 +123,34 @@ pub fn write(
     writer.write_all(buffer)
 }
 
-/// Reads one frame, with the buffer as scratch space.
+/// Reads one message, with the buffer as scratch space. It takes no notice of schemas.
 pub fn read<T: DeserializeOwned>(
     reader: &mut impl Read,
     buffer: &mut Vec<u8>,
 ) -> Result<T, FrameError> {
+    postcard::from_bytes(read_body(reader, buffer)?).map_err(|_| FrameError::Damaged)
+}
+
+/// The same, but leaves the decoding to the caller.
+pub fn read_body<'a>(
+    reader: &mut impl Read,
+    buffer: &'a mut Vec<u8>,
+) -> Result<&'a [u8], FrameError> {
+    while read_any(reader, buffer)? == Kind::Schema {}
+    Ok(buffer)
+}
+
+/// What a frame holds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    /// A message.
+    Message,
+    /// The schema of those that follow.
+    Schema,
+}
+
+/// Reads the body of one frame of either kind into the buffer.
+pub fn read_any(reader: &mut impl Read, buffer: &mut Vec<u8>) -> Result<Kind, FrameError> {
     buffer.clear();
     reader.take(8).read_to_end(buffer)?;
     let (length, crc) = match buffer[..] {
@@ -114,6 +160,8 @@ pub fn read<T: DeserializeOwned>(
         }
         _ => return Err(FrameError::Truncated),
     };
+    let kind = if length & SCHEMA == 0 { Kind::Message } else { Kind::Schema };
+    let length = length & !SCHEMA;
     if length as usize > MAX_BODY {
         return Err(FrameError::Damaged);
     }
@@ -124,7 +172,7 @@ pub fn read<T: DeserializeOwned>(
     if crc32fast::hash(buffer) != crc {
         return Err(FrameError::Damaged);
     }
-    postcard::from_bytes(buffer).map_err(|_| FrameError::Damaged)
+    Ok(kind)
 }
 
 #[cfg(test)]

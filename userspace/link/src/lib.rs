@@ -5,6 +5,7 @@
 
 #![deny(unsafe_code)]
 
+pub mod codec;
 pub mod frame;
 pub mod stream;
 pub mod window;

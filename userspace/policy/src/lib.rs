@@ -26,6 +26,7 @@ pub mod memtier;
 mod params;
 mod pattern;
 pub mod sched;
+mod schema;
 pub mod shape;
 mod time;
 pub mod wake;
@@ -39,6 +40,7 @@ pub use catalogue::{Entry, Instance};
 pub use cpus::{CpuId, CpuSet, MAX_CPUS};
 pub use params::{Param, ParamError, Params, Table, Value, did_you_mean};
 pub use pattern::{Pattern, Patterns};
+pub use schema::{Nested, Schema};
 pub use time::{Span, Time};
 
 /// A resource that policies share out, with the words in which they hear and speak about it.
@@ -49,6 +51,10 @@ pub trait Subsystem: Sized + 'static {
     type Event: Message;
     /// What a policy tells the host.
     type Decision: Message;
+    /// Every enum inside those two, the innermost first. A [`Schema`] needs them.
+    const ENUMS: &'static [Nested] = &[];
+    /// Its schema in version 1 of the links and of recordings, as JSON, if it was there then.
+    const VERSION_1: &'static str = "";
 }
 
 /// Plain data, which can cross a link and be recorded.

@@ -7,7 +7,7 @@ use std::ops;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, Decisions, Span, Subsystem};
+use crate::{Bytes, Decisions, Nested, Span, Subsystem};
 
 /// Memory tiering.
 #[derive(Debug, Clone, Copy)]
@@ -17,6 +17,8 @@ impl Subsystem for Memtier {
     const NAME: &str = "memtier";
     type Event = Event;
     type Decision = Decision;
+    const ENUMS: &[Nested] = &[Nested::of::<Refusal>()];
+    const VERSION_1: &str = include_str!("version-1/memtier.json");
 }
 
 /// A target, by its place in the config.

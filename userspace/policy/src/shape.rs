@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Decisions, Subsystem};
+use crate::{Decisions, Nested, Subsystem};
 
 /// Rates on disks and interfaces.
 #[derive(Debug, Clone, Copy)]
@@ -15,6 +15,13 @@ impl Subsystem for Shape {
     const NAME: &str = "shape";
     type Event = Event;
     type Decision = Decision;
+    const ENUMS: &[Nested] = &[
+        Nested::of::<Refusal>(),
+        Nested::of::<Reason>(),
+        Nested::of::<Class>(),
+        Nested::of::<Allowance>(),
+    ];
+    const VERSION_1: &str = include_str!("version-1/shape.json");
 }
 
 /// A disk or an interface.

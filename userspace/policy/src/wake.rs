@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{CpuId, CpuSet, Decisions, Patterns, Span, Subsystem};
+use crate::{CpuId, CpuSet, Decisions, Nested, Patterns, Span, Subsystem};
 
 /// Wake-ups by RDMA completions.
 #[derive(Debug, Clone, Copy)]
@@ -15,6 +15,8 @@ impl Subsystem for Wake {
     const NAME: &str = "wake";
     type Event = Event;
     type Decision = Decision;
+    const ENUMS: &[Nested] = &[Nested::of::<Refusal>(), Nested::of::<Source>()];
+    const VERSION_1: &str = include_str!("version-1/wake.json");
 }
 
 /// A queue, or another source of wake-ups.

@@ -140,6 +140,10 @@ fn replay_as<S: Subsystem>(
             "result",
             &replay.first_difference.map_or("the same decisions".to_owned(), differing),
         ]);
+        if replay.skipped > 0 {
+            let unknown = "events and decisions of kinds that only a later Trimtab has";
+            facts.row(["skipped", &format!("{} {unknown}", replay.skipped)]);
+        }
         replay.fault.iter().for_each(|fault| facts.row(["fault", fault]));
         replay.damage.iter().for_each(|damage| {
             facts.row(["file", &format!("{damage} after these steps, which are intact")])

@@ -46,8 +46,9 @@ impl Mapping {
     }
 
     fn word(&self, offset: usize) -> &AtomicU32 {
-        assert!(offset + 4 <= self.length && offset.is_multiple_of(4));
-        // SAFETY: as for a line. Bells and registers are never reached as lines.
+        assert!(offset / 4 < self.length / 4 && offset.is_multiple_of(4));
+        // SAFETY: as for a line. Atomics of two sizes must not race on one place, so within the
+        // region this is only ever handed to the kernel; a register has a mapping of its own.
         unsafe { self.base.add(offset).cast().as_ref() }
     }
 }
@@ -264,9 +265,10 @@ impl Mapped {
         })
     }
 
+    /// What a futex waits on.
     fn bell(&self, bell: usize) -> Option<&AtomicU32> {
         match &self.kind {
-            Kind::File { .. } => Some(self.mapping.word(bell * 64)),
+            Kind::File { .. } => Some(self.mapping.word(bell.saturating_mul(64))),
             Kind::Pci { interrupts, .. } => interrupts.as_deref(),
         }
     }
@@ -313,12 +315,15 @@ impl Bus for Mapped {
     fn ring(&self, bell: usize) {
         match &self.kind {
             Kind::File { rings } => {
-                let word = self.mapping.word(bell * 64);
-                word.store(
-                    rings.fetch_add(1, Ordering::Relaxed).wrapping_add(1),
-                    Ordering::Release,
+                let number = rings.fetch_add(1, Ordering::Relaxed).wrapping_add(1);
+                // In both halves, so that the futex sees it in either byte order.
+                let both = u64::from(number) << 32 | u64::from(number);
+                self.mapping.line(bell)[0].store(both, Ordering::Release);
+                let _ = futex::wake(
+                    self.mapping.word(bell * 64),
+                    futex::Flags::empty(),
+                    i32::MAX as u32,
                 );
-                let _ = futex::wake(word, futex::Flags::empty(), i32::MAX as u32);
             }
             Kind::Pci { register: Some((mapping, register)), .. } => {
                 mapping.word(register.offset as usize).store(register.value, Ordering::Release)
@@ -328,7 +333,12 @@ impl Bus for Mapped {
     }
 
     fn rung(&self, bell: usize) -> u32 {
-        self.bell(bell).map_or(0, |word| word.load(Ordering::Acquire))
+        match &self.kind {
+            Kind::File { .. } => self.mapping.line(bell)[0].load(Ordering::Acquire) as u32,
+            Kind::Pci { interrupts, .. } => {
+                interrupts.as_ref().map_or(0, |count| count.load(Ordering::Acquire))
+            }
+        }
     }
 
     fn wait(&self, bell: usize, seen: u32, limit: Duration) {

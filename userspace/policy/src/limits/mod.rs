@@ -8,7 +8,7 @@ mod split;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, Cpus, Decisions, Span, Subsystem};
+use crate::{Bytes, Cpus, Decisions, Nested, Span, Subsystem};
 pub use split::Split;
 
 /// CPU quotas and memory limits.
@@ -19,6 +19,8 @@ impl Subsystem for Limits {
     const NAME: &str = "limits";
     type Event = Event;
     type Decision = Decision;
+    const ENUMS: &[Nested] = &[Nested::of::<Refusal>(), Nested::of::<Reason>()];
+    const VERSION_1: &str = include_str!("../version-1/limits.json");
 }
 
 /// An application, by its place in the config.

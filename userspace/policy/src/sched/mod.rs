@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 pub use bench::{Bench, Job, JobId};
 pub use plan::{Class, MAX_CLASSES, Order, Plan, PlanError, SLICE_RANGE};
 
-use crate::{CpuId, CpuSet, Decisions, Span, Subsystem};
+use crate::{CpuId, CpuSet, Decisions, Nested, Span, Subsystem};
 
 /// How many transactions may be staged on one CPU for each [`When`].
 pub const STAGE_DEPTH: usize = 32;
@@ -27,6 +27,13 @@ impl Subsystem for Sched {
     const NAME: &'static str = "sched";
     type Event = Event;
     type Decision = Decision;
+    const ENUMS: &[Nested] = &[
+        Nested::of::<Refusal>(),
+        Nested::of::<When>(),
+        Nested::of::<Order>(),
+        Nested::of::<PlanError>(),
+    ];
+    const VERSION_1: &str = include_str!("../version-1/sched.json");
 }
 
 /// A thread, by its id in the first pid namespace.
@@ -101,13 +108,17 @@ pub struct Cpu {
     pub domain: u32,
     /// Its NUMA node.
     pub node: u32,
+    /// How fast it is, where the host's fastest have 1,024. `None` if the kernel does not say, as in a
+    /// recording of version 1.
+    #[serde(default)]
+    pub capacity: Option<u32>,
 }
 
 impl Cpu {
     /// The CPUs of a machine with one cache, numbered core by core.
     pub fn uniform(cores: u32, threads: u32) -> Vec<Self> {
         let cpu =
-            |id: u32| Self { id: CpuId(id), core: CpuId(id - id % threads), domain: 0, node: 0 };
+            |id: u32| Self { id: CpuId(id), core: CpuId(id - id % threads), ..Self::default() };
         (0..cores * threads).map(cpu).collect()
     }
 }
