@@ -3,9 +3,7 @@
 .PHONY: build kube demo demo-offload test test-more test-cluster soak fuzz bench shell lint install uninstall deb guest card
 
 RELEASE = $(or $(CARGO_TARGET_DIR),target)/release
-# Tests of the largest crates run no slower for being compiled in a fraction of the time.
-UNOPTIMISED = $(foreach crate,trimtab trimtab-tests,--config profile.release.package.$(crate).opt-level=0)
-UNIT_TESTS = cargo test --release --locked --workspace $(UNOPTIMISED)
+UNIT_TESTS = cargo test --release --locked --workspace
 SHIM_FLAGS = -O2 -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -fPIC -shared -pthread -fvisibility=hidden \
 	-Iuserspace/hint/include
 
@@ -30,17 +28,20 @@ demo-offload: card
 demo: guest
 	@scripts/bench.sh demo
 
-# ONLY="enclaves 6.16" runs only the boots that mention one of those words.
-test: card
-	$(UNIT_TESTS)
+# ONLY="enclaves 6.16" runs only the guest tests whose name, boot or kernel has one of those words.
+test: guest
+	$(if $(ONLY),,$(UNIT_TESTS))
 	@scripts/test.sh $(ONLY)
 
+# PARTS="kernels soak" runs only those. docs/developing.md lists them.
+PARTS = more api
 test-more: guest
-	@scripts/test.sh --more
+	@$(if $(filter api,$(PARTS)),scripts/released.sh check)
+	@$(if $(filter-out api,$(PARTS)),scripts/test.sh $(filter-out api,$(PARTS)))
 
 # SEED=N repeats the faults of an earlier run.
 soak: guest
-	@SOAK_SECONDS=1200 SEED=$(or $(SEED),$$(date +%s)) scripts/test.sh soak::
+	@SOAK_SECONDS=1200 SEED=$(or $(SEED),$$(date +%s)) scripts/test.sh soak
 
 fuzz: build
 	PROPTEST_CASES=$(or $(CASES),20000) PROPTEST_RNG_SEED=$(or $(SEED),$$(date +%s)) $(UNIT_TESTS)

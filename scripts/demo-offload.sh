@@ -8,4 +8,5 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cp "$(guest_tests)" "$work/guest-tests"
 say "Booting an x86-64 host and an aarch64 card"
-"$ROOT/scripts/guest.sh" --cpus 1 --card --bin "$work/guest-tests" -- guest-tests --nocapture offload::an_arm_guest
+"$ROOT/scripts/guest.sh" --cpus 1 --card --bin "$work/guest-tests" -- guest-tests run \
+	"$("$work/guest-tests" plan card | cut -d'|' -f5)"

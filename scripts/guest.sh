@@ -12,7 +12,9 @@ usage() {
 		  --kernel SERIES   6.12, 6.16, 6.18 (the default), any other series, or newest
 		  --cpus SPEC       a count (default 2), or QEMU's -smp form: 4,threads=2 or 2,maxcpus=512
 		  --memory SIZE     default 2G
-		  --icount          one CPU whose clock counts instructions, 1 ns each
+		  --icount          the clock counts instructions; one CPU by default, and several take turns
+		  --instruction-ns N  with --icount, how long one takes: 1 (the default), 2, 4 or 8
+		  --node SPEC       adds a NUMA node: its memory, then any CPUs, as in 1G,cpus=0-1; repeatable
 		  --device SPEC     adds a QEMU device; repeatable
 		  --qemu ARG        passes one argument to QEMU; repeatable
 		  --append TEXT     adds to the kernel's command line
@@ -25,18 +27,26 @@ usage() {
 	TEXT
 }
 
-kernel=6.18 cpus=2 memory=2G limit=600 append="" out="" icount="" systemd="" card=""
+kernel=6.18 cpus="" shift_by=0 nodes=0 memory=2G limit=600 append="" out="" icount="" systemd="" card=""
 extra=() binaries=()
 while [ $# -gt 0 ]; do
 	case $1 in
 	--icount) icount=1 ;;
 	--systemd) systemd=1 ;;
 	--card) card=1 ;;
-	--kernel | --cpus | --memory | --device | --qemu | --append | --bin | --out | --timeout)
+	--kernel | --cpus | --instruction-ns | --node | --memory | --device | --qemu | --append | --bin | --out | --timeout)
 		[ $# -ge 2 ] || die "$1 needs a value"
 		case $1 in
 		--kernel) kernel=$2 ;;
 		--cpus) cpus=$2 ;;
+		--instruction-ns)
+			case $2 in 1) shift_by=0 ;; 2) shift_by=1 ;; 4) shift_by=2 ;; 8) shift_by=3 ;; *) die "$1 takes 1, 2, 4 or 8" ;; esac
+			;;
+		--node)
+			extra+=(-object "memory-backend-ram,id=node$nodes,size=${2%%,*}")
+			extra+=(-numa "node,memdev=node$nodes${2#"${2%%,*}"}")
+			nodes=$((nodes + 1))
+			;;
 		--memory) memory=$2 ;;
 		--device) extra+=(-device "$2") ;;
 		--qemu) extra+=("$2") ;;
@@ -89,15 +99,15 @@ fi
 
 # Emulation is the default because /dev/kvm can open on machines where it cannot boot a kernel.
 if [ -n "$icount" ]; then
-	cpus=1
-	extra+=(-accel "tcg,thread=single" -icount "shift=0,sleep=off")
+	cpus=${cpus:-1}
+	extra+=(-accel "tcg,thread=single" -icount "shift=$shift_by,sleep=off")
 else
 	extra+=(-accel "${TRIMTAB_ACCEL:-tcg,thread=multi}")
 fi
 
 status=0
 timeout --foreground "$limit" qemu-system-x86_64 -nodefaults -no-reboot -display none -nic none \
-	-machine q35 -cpu Nehalem,+x2apic -smp "$cpus" -m "$memory" \
+	-machine q35 -cpu Nehalem,+x2apic -smp "${cpus:-2}" -m "$memory" \
 	-kernel "$kernel_dir/vmlinuz" -initrd "$kernel_dir/initramfs" \
 	-append "console=ttyS0 loglevel=5 panic=-1 oops=panic tsc=reliable no_timer_check sysrq_always_enabled$append" \
 	-drive "file=$disk,format=raw,if=virtio,snapshot=on" \

@@ -6,8 +6,10 @@ set -euo pipefail
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 CACHE=${TRIMTAB_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/trimtab}
 RELEASE=${CARGO_TARGET_DIR:-$ROOT/target}/release
+# Where programs are built that take Trimtab as another project would.
+OUTSIDE=$CACHE/outside
 DEBIAN_KEYRING=/usr/share/keyrings/debian-archive-keyring.gpg
-export ROOT CACHE RELEASE DEBIAN_KEYRING
+export ROOT CACHE RELEASE OUTSIDE DEBIAN_KEYRING
 # Debian keeps mke2fs and depmod out of an ordinary user's PATH.
 export PATH=$PATH:/usr/sbin:/sbin
 

@@ -15,8 +15,6 @@ git grep -lzE '^(#!.*sh|# shellcheck shell=.*)$' | xargs -0 shellcheck --externa
 cc -fsyntax-only -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Werror -Iuserspace/hint/include userspace/verbs/*.c
 say "clippy"
 cargo clippy --release --workspace --all-targets --test guest -- -D warnings
-cargo clippy --release --manifest-path examples/my-policy/Cargo.toml --all-targets \
-	--target-dir "$RELEASE/example" -- -D warnings
-# In a build, where `cargo clippy` would only check, so that Kubernetes's types are compiled just once.
-RUSTC_WORKSPACE_WRAPPER=clippy-driver CLIPPY_ARGS=-Dwarnings cargo build --locked \
-	--manifest-path cluster/Cargo.toml --all-targets --test cluster --target-dir "$RELEASE/../cluster"
+cargo clippy --manifest-path examples/my-policy/Cargo.toml --all-targets --target-dir "$OUTSIDE" -- -D warnings
+cargo clippy --locked --manifest-path cluster/Cargo.toml --all-targets --test cluster \
+	--target-dir "$RELEASE/../cluster" -- -D warnings

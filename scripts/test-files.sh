@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Gathers what the guest tests need beside the binaries, and prints the folder.
-# Usage: test-files.sh [loader] [cargo]   These add scx_loader, and a build by `cargo install`.
+# Usage: test-files.sh [packages] [loader] [cargo]   These add the .deb and `make install`, scx_loader,
+# and a build by `cargo install`.
 
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
@@ -11,7 +12,7 @@ files=$RELEASE/guest-files
 installed=$files-installed
 rm -rf "$files" "$installed" && mkdir -p "$files" "$installed"
 
-cp "$(guest_tests)" "$files/guest-tests"
+strip --strip-debug -o "$files/guest-tests" "$(guest_tests)"
 cp "$(scripts/agent.sh)" "$files/"
 cc -O2 -std=c11 -D_DEFAULT_SOURCE -Wall -Wextra -Werror -pedantic -Iuserspace/hint/include \
 	tests/hint-batch.c -o "$files/hint-batch"
@@ -23,14 +24,16 @@ if [[ " $* " = *" loader "* ]]; then
 	scripts/peers.sh scx_loader scxctl | xargs -d '\n' cp -t "$installed"
 	strip "$installed"/*
 fi
-cp scripts/bpftrace/*.bt "$files/"
+cp scripts/bpftrace/*.bt "$(scripts/released.sh)"/* "$files/"
 
-say "Packaging"
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-for revision in 1 2; do mv "$(scripts/deb.sh "$revision")" "$installed/"; done
-make --silent install DESTDIR="$work/root"
-tar -C "$work/root" --owner 0 --group 0 -cf "$installed/make-install.tar" usr
+if [[ " $* " = *" packages "* ]]; then
+	say "Packaging"
+	for revision in 1 2; do mv "$(scripts/deb.sh "$revision")" "$installed/"; done
+	make --silent install DESTDIR="$work/root"
+	tar -C "$work/root" --owner 0 --group 0 -cf "$installed/make-install.tar" usr
+fi
 
 # A repository of the files as they are now, committed or not. Both builds below take it as any
 # user would, from a folder that has none of the checkout's cargo settings.
@@ -41,19 +44,22 @@ git -C "$work/trimtab" init -q
 git -C "$work/trimtab" add .
 git -C "$work/trimtab" -c user.name=test -c user.email=test@localhost commit -q -m test
 cd "$work"
-# Sharing the build folder saves compiling the dependencies again.
-export CARGO_TARGET_DIR=${RELEASE%/release}
 
-say "Building and testing a copy of the example policy"
+say "Building and testing a copy of the example policy, and the release's"
 cp -r trimtab/examples/my-policy .
+mkdir my-policy/src/bin
+cp trimtab/tests/released/dabb856/my-policy.rs my-policy/src/bin/rebuilt-policy.rs
 sed -i "s|path = \"[^\"]*\"|git = \"file://$work/trimtab\"|" my-policy/Cargo.toml
-(cd my-policy && cargo test --quiet --release >&2 && cargo build --quiet --release)
-cp "$CARGO_TARGET_DIR/release/my-policy" "$files/"
+# With the project's versions, most dependencies are those that the release's programs were built with.
+cp trimtab/Cargo.lock my-policy/
+(cd my-policy && cargo test --quiet --target-dir "$OUTSIDE" >&2 && cargo build --quiet --target-dir "$OUTSIDE")
+for name in my-policy rebuilt-policy; do strip -o "$files/$name" "$OUTSIDE/debug/$name"; done
 
 if [[ " $* " = *" cargo "* ]]; then
 	say "Running cargo install --git"
-	BPF_CLANG=$ROOT/scripts/bpf-clang cargo install --quiet --locked --git "file://$work/trimtab" \
-		--config=profile.release.package.{trimtab,trimtab-host}.opt-level=0 --root "$work/cargo" trimtab >&2
+	# Sharing the build folder saves compiling the dependencies again.
+	BPF_CLANG=$ROOT/scripts/bpf-clang CARGO_TARGET_DIR=${RELEASE%/release} cargo install --quiet --locked \
+		--git "file://$work/trimtab" --root "$work/cargo" trimtab >&2
 	cp -r cargo/bin "$installed/by-cargo"
 	# Installing moved the programs out of the build folder.
 	(cd "$ROOT" && make --silent build >&2)

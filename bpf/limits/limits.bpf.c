@@ -6,7 +6,7 @@
 #include <bpf/bpf_helpers.h>
 #include <bpf/bpf_tracing.h>
 
-#include "../include/abi.h"
+#include "abi.h"
 #include "../include/periods.h"
 #include "kernel.h"
 
@@ -189,32 +189,6 @@ int BPF_PROG(trimtab_victim, struct task_struct *task)
 		}
 		cgroup = BPF_CORE_READ(cgroup, self.parent, cgroup);
 	}
-	return 0;
-}
-
-SEC("tp_btf/cgroup_mkdir")
-int BPF_PROG(trimtab_made, struct cgroup *cgroup, const char *path)
-{
-	struct tt_made_report *made = bpf_ringbuf_reserve(&limits_reports, sizeof(*made), 0);
-
-	if (!made) {
-		__sync_fetch_and_add(&reports_dropped, 1);
-		return 0;
-	}
-	made->report =
-		(struct tt_report){.kind = TT_REPORT_MADE, .id = BPF_CORE_READ(cgroup, kn, id)};
-	bpf_probe_read_kernel_str(made->path, sizeof(made->path), path);
-	bpf_ringbuf_submit(made, BPF_RB_FORCE_WAKEUP);
-	return 0;
-}
-
-SEC("tp_btf/cgroup_rmdir")
-int BPF_PROG(trimtab_removed, struct cgroup *cgroup)
-{
-	u64 id = BPF_CORE_READ(cgroup, kn, id);
-
-	if (member_of(id))
-		report(&limits_reports, TT_REPORT_REMOVED, id, 0, 0, true);
 	return 0;
 }
 

@@ -6,7 +6,7 @@
 #include <bpf/bpf_helpers.h>
 #include <bpf/bpf_tracing.h>
 
-#include "../include/abi.h"
+#include "abi.h"
 
 char _license[] SEC("license") = "GPL";
 

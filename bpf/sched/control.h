@@ -127,26 +127,3 @@ int trimtab_brief(struct bpf_iter__task *ctx)
 	bpf_seq_write(ctx->meta->seq, &record, sizeof(record));
 	return 0;
 }
-
-/* Cgroup patterns also match groups that are made later, so the host must hear of them. */
-static int cgroups_changed(void)
-{
-	struct tt_settings *settings = settings_at(0);
-
-	if (settings && settings->watch_cgroups &&
-	    !__sync_lock_test_and_set(&settings->cgroups_changed, 1))
-		notify_host();
-	return 0;
-}
-
-SEC("tp_btf/cgroup_mkdir")
-int trimtab_mkdir(void *ctx)
-{
-	return cgroups_changed();
-}
-
-SEC("tp_btf/cgroup_rmdir")
-int trimtab_rmdir(void *ctx)
-{
-	return cgroups_changed();
-}

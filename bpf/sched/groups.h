@@ -8,7 +8,6 @@
 /* Slots 1 to 8 stand for the enclaves, as parents; the next for the root's own tasks. */
 #define ENCLAVE_FAMILIES 1
 #define ROOT_TASKS (ENCLAVE_FAMILIES + TT_MAX_ENCLAVES)
-#define FIRST_CGROUP (ROOT_TASKS + 1)
 
 #define MAX_DEPTH 32
 
@@ -33,8 +32,6 @@ struct {
 	__type(key, u64);
 	__type(value, u32);
 } sched_slots SEC(".maps");
-
-u32 nr_slots = FIRST_CGROUP;
 
 /* Flags that every dispatch() reads, on a cache line that nothing else dirties. */
 struct {
@@ -152,6 +149,7 @@ static __always_inline s32 allowance_of(struct task_struct *p, struct task_state
 /* Never fails: a cgroup that cannot have a slot is billed to its parent, and counted. */
 static void add_group(struct cgroup *cgroup, u32 weight)
 {
+	struct tt_settings *settings = settings_at(0);
 	u64 address = address_of(cgroup);
 	struct tt_group *g;
 	u32 slot = 0;
@@ -159,8 +157,9 @@ static void add_group(struct cgroup *cgroup, u32 weight)
 
 	if (cgroup->level == 0)
 		return;
-	if (bpf_map_pop_elem(&sched_vacant, &slot) && nr_slots < TT_MAX_GROUPS)
-		slot = __sync_fetch_and_add(&nr_slots, 1);
+	if (bpf_map_pop_elem(&sched_vacant, &slot) && settings &&
+	    TT_FIRST_CGROUP + settings->cgroup_slots < TT_MAX_GROUPS)
+		slot = TT_FIRST_CGROUP + __sync_fetch_and_add(&settings->cgroup_slots, 1);
 	g = group_at(slot);
 	if (!slot || !g) {
 		COUNT(untracked_cgroups);

@@ -161,7 +161,7 @@ __noinline int gather(u32 index)
 	if (!g)
 		return 0;
 	demand = g->demand;
-	if (slot >= FIRST_CGROUP) {
+	if (slot >= TT_FIRST_CGROUP) {
 		read_cgroup_files(g);
 		refill(g);
 	}

@@ -3,7 +3,7 @@
 #include <scx/common.bpf.h>
 #include <bpf/bpf_core_read.h>
 
-#include "../include/abi.h"
+#include "abi.h"
 #include "../include/waits.h"
 #include "state.h"
 #include "tickets.h"

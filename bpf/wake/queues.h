@@ -23,7 +23,7 @@
 ARRAY(wake_plan, struct tt_wake_plan, 1);
 ARRAY(wake_cpus, struct tt_wake_cpu, TT_MAX_CPUS);
 HASH(wake_queues, u64, struct tt_activity, TT_MAX_QUEUES);
-HASH(wake_rules, u64, u32, TT_MAX_GROUPS);
+HASH(wake_rules, u64, u32, TT_MAX_RULES);
 HASH(wake_irqs, u32, struct tt_steering, TT_MAX_IRQS);
 
 struct {

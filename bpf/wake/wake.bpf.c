@@ -11,7 +11,7 @@
 #include <bpf/bpf_helpers.h>
 #include <bpf/bpf_tracing.h>
 
-#include "../include/abi.h"
+#include "abi.h"
 #include "../include/waits.h"
 #include "queues.h"
 

@@ -1,4 +1,4 @@
-//! Trimtab's policies for limits, wake-ups and shaping.
+//! Trimtab's policies for every subsystem but scheduling, and the list of them all.
 
 #![forbid(unsafe_code)]
 
@@ -7,9 +7,10 @@ pub mod boost;
 pub mod escra;
 pub mod fixed;
 pub mod headroom;
+pub mod memtier;
 pub mod poll;
 
-use trimtab_policy::{Entry, Patterns, limits::Limits, shape::Shape, wake::Wake};
+use trimtab_policy::{Entry, Patterns, Subsystem, limits::Limits, shape::Shape, wake::Wake};
 
 /// The limits policies. The first is the default.
 pub const LIMITS: &[Entry<Limits>] =
@@ -20,6 +21,21 @@ pub const WAKE: &[Entry<Wake>] = &[Entry::of::<boost::Boost>(), Entry::of::<poll
 
 /// The shape policies, likewise.
 pub const SHAPE: &[Entry<Shape>] = &[Entry::of::<arcus::Arcus>(), Entry::of::<fixed::Static>()];
+
+/// What takes the policies of any subsystem, as an agent does.
+pub trait Shelf {
+    /// Takes one subsystem's.
+    fn stock<S: Subsystem>(&mut self, policies: &'static [Entry<S>]);
+}
+
+/// Offers every built-in policy, the schedulers among them.
+pub fn stock(shelf: &mut impl Shelf) {
+    shelf.stock(trimtab_schedulers::CATALOGUE);
+    shelf.stock(LIMITS);
+    shelf.stock(memtier::CATALOGUE);
+    shelf.stock(WAKE);
+    shelf.stock(SHAPE);
+}
 
 fn everyone() -> Patterns {
     "/".parse().expect("the root is a pattern")

@@ -94,3 +94,9 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} runs its own policies, for want of an agent"
           description: "`trimtab status` says why the last was lost."
+      - alert: TrimtabMechanismPanicked
+        expr: increase(trimtab_mechanism_panics_total[15m]) > 0 or trimtab_mechanism_restarting == 1
+        labels: { severity: warning }
+        annotations:
+          summary: "The {{ $labels.subsystem }} mechanism on {{ $labels.instance }} has panicked, and was restored and restarted"
+          description: "The daemon's log has the cause. Please report it."

@@ -1,5 +1,6 @@
-//! A Trimtab daemon that lasts as long as a test.
+//! A Trimtab daemon that lasts as long as a test, or that the tests of a module hand on.
 
+use std::cell::RefCell;
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 
@@ -15,6 +16,13 @@ pub struct Daemon {
     pub process: Process,
     /// The kernel's count of attachments, once ours was made.
     attachment: u64,
+    /// If it is shared, its status when this test took it.
+    taken: Option<Value>,
+}
+
+thread_local! {
+    /// The shared daemon, between two tests.
+    static SHARED: RefCell<Option<Daemon>> = const { RefCell::new(None) };
 }
 
 /// Sends one request straight to the control socket, which is quicker than starting `trimtab`.
@@ -26,9 +34,9 @@ pub fn request(request: &Value) -> Option<Value> {
     serde_json::from_str::<Value>(&line).ok()?.get("Ok").cloned()
 }
 
-/// A `[sched]` section. An emulated CPU can lose its host CPU for longer than the usual deadline.
+/// A `[sched]` section.
 pub fn sched(policy: &str, rest: &str) -> String {
-    format!("[sched]\npolicy = '{policy}'\ndeadline = '1s'\n{rest}\n")
+    format!("[sched]\npolicy = '{policy}'\n{rest}\n")
 }
 
 impl Daemon {
@@ -45,6 +53,20 @@ impl Daemon {
         Self::launch("trimtab-testbed run", config)
     }
 
+    /// The same, but reloaded and not started if an earlier test of the module has finished with one.
+    /// Loading the scheduler takes longer than most tests do.
+    pub fn shared(config: &str) -> Self {
+        let reloaded = SHARED.take().inspect(|daemon| _ = daemon.reload(config).ok());
+        let mut daemon = reloaded.unwrap_or_else(|| Self::testbed(config));
+        daemon.taken = Some(daemon.status());
+        daemon
+    }
+
+    /// For a test that needs there to be no daemon, and for the end of a module.
+    pub fn stop_shared() {
+        SHARED.take().into_iter().for_each(Self::stop);
+    }
+
     pub fn launch(command: &str, config: &str) -> Self {
         write(CONFIG, config);
         Self::adopt(&format!("{command} --config {CONFIG}"))
@@ -52,12 +74,13 @@ impl Daemon {
 
     /// Runs any line that ends in a daemon, and waits until it has started.
     pub fn adopt(line: &str) -> Self {
+        Self::stop_shared();
         let mut process = Process::spawn(&format!("{line} 2>{LOG}"));
         wait_until("the daemon to start", || {
             assert!(process.exited().is_none(), "the daemon ended: {}", read(LOG));
             request(&json!({ "request": "status" })).is_some()
         });
-        Self { process, attachment: guest::enable_seq() }
+        Self { process, attachment: guest::enable_seq(), taken: None }
     }
 
     /// The `sched` part of the status.
@@ -65,13 +88,12 @@ impl Daemon {
         request(&json!({ "request": "status" })).expect("a status")["sched"].take()
     }
 
-    /// A number in the status, by its JSON pointer.
+    /// A number in the status, by its JSON pointer, less what earlier tests counted.
     #[track_caller]
     pub fn count(&self, pointer: &str) -> u64 {
-        self.status()
-            .pointer(pointer)
-            .and_then(Value::as_u64)
-            .unwrap_or_else(|| panic!("no {pointer}"))
+        let read = |status: &Value| status.pointer(pointer)?.as_u64();
+        let total = read(&self.status()).unwrap_or_else(|| panic!("no {pointer}"));
+        total.checked_sub(self.taken.as_ref().and_then(read).unwrap_or(0)).expect("it only grows")
     }
 
     /// Waits until a counter has grown by this much.
@@ -106,11 +128,16 @@ impl Daemon {
         assert_eq!(guest::enable_seq(), self.attachment, "it was attached anew");
     }
 
-    /// Checks that it stayed attached, and that SIGINT then leaves nothing behind.
+    /// Checks that it stayed attached, and that SIGINT then leaves nothing behind. For one that is
+    /// shared, that comes at the end of the module.
     #[track_caller]
     pub fn finish(self) {
         self.assert_stayed_attached();
-        self.stop();
+        if self.taken.is_none() {
+            return self.stop();
+        }
+        self.reload("[sched]").ok();
+        SHARED.set(Some(self));
     }
 
     #[track_caller]

@@ -10,6 +10,8 @@ pub mod load;
 pub mod memtier;
 pub mod offload;
 pub mod puppets;
+pub mod released;
+pub mod saboteur;
 pub mod shape;
 pub mod trace;
 pub mod wake;

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT OR Apache-2.0 */
-/* The daemon's word on where to poll. userspace/host/src/wake/notice.rs describes the file. */
+/* The daemon's word on where to poll. The wake mechanism's notice.rs describes the file. */
 #include "shim.h"
 
 #include <errno.h>

@@ -1,34 +1,3 @@
-//! The kernel's side of memory tiering: DAMON's sysfs interface, and finding and moving pages.
-//!
-//! Calls here can block, for as long as another process holds its address space or a disk takes.
+//! The released name of [`trimtab_memtier_pages`].
 
-pub mod damon;
-mod maps;
-mod migrate;
-mod pagemap;
-mod survey;
-mod tier;
-
-use std::ops::Range;
-
-pub use migrate::{Direction, Moved, Mover, Order};
-pub use survey::{Census, Immovable, Layout, Survey, survey};
-pub use tier::Tier;
-
-/// Addresses in a process.
-pub type Addresses = Range<u64>;
-
-/// In bytes.
-pub fn page_size() -> u64 {
-    rustix::param::page_size() as u64
-}
-
-/// The bytes on the line of /proc/meminfo, or of a file like it, that has this key.
-fn kib_field(text: &str, key: &str) -> Option<u64> {
-    let value = text.lines().find_map(|line| line.split_once(key)?.1.strip_prefix(':'))?;
-    Some(value.split_whitespace().next()?.parse::<u64>().ok()? << 10)
-}
-
-fn read(path: impl AsRef<std::path::Path>) -> std::io::Result<String> {
-    Ok(String::from_utf8_lossy(&std::fs::read(path)?).into_owned())
-}
+pub use trimtab_memtier_pages::*;

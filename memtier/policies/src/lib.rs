@@ -1,12 +1,3 @@
-//! Trimtab's memory tiering policies, one to a file.
+//! The released name of [`trimtab_policies::memtier`].
 
-#![forbid(unsafe_code)]
-
-pub mod age;
-mod atlas;
-pub mod sol;
-
-use trimtab_policy::{Entry, memtier::Memtier};
-
-/// Every policy here. The first is the default.
-pub const CATALOGUE: &[Entry<Memtier>] = &[Entry::of::<sol::Sol>(), Entry::of::<age::Age>()];
+pub use trimtab_policies::memtier::*;

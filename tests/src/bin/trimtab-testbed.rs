@@ -77,7 +77,8 @@ impl Policy for Puppet {
             }
             ("panic", Event::Runnable(_)) => panic!("on purpose"),
             ("hang", Event::Runnable(_)) => loop {
-                std::hint::spin_loop();
+                // A `pause` instruction would have a counted guest crawl.
+                trimtab_tests::load::nops();
             },
             ("misplace", Event::Runnable(task)) => {
                 out.run(Txn::next(task, self.cpu));
@@ -118,5 +119,6 @@ fn main() -> std::process::ExitCode {
     catalogue.memtier = [catalogue.memtier, &[Entry::of::<puppets::Memtier>()]].concat().leak();
     catalogue.wake = [catalogue.wake, &[Entry::of::<puppets::Wake>()]].concat().leak();
     catalogue.shape = [catalogue.shape, &[Entry::of::<puppets::Shape>()]].concat().leak();
+    trimtab_tests::saboteur::install();
     trimtab::main(catalogue)
 }

@@ -10,7 +10,6 @@ pub mod shop;
 pub mod skewed;
 pub mod spin;
 
-use std::hint::black_box;
 use std::thread::JoinHandle;
 
 use hdrhistogram::Histogram;
@@ -49,6 +48,15 @@ pub fn small_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static
     std::thread::Builder::new().stack_size(64 << 10).spawn(work).expect("a thread")
 }
 
+/// Instructions that a guest's clock counts, and that cost its emulator next to nothing.
+#[inline(always)]
+pub fn nops() {
+    // SAFETY: they do nothing.
+    unsafe {
+        std::arch::asm!(".rept 64", "nop", ".endr", options(nomem, nostack, preserves_flags))
+    };
+}
+
 /// Work that is counted in turns of a loop, so that it does not get done while a thread waits.
 #[derive(Clone, Copy)]
 pub struct Work {
@@ -58,14 +66,7 @@ pub struct Work {
 impl Work {
     #[inline(never)]
     fn turn(turns: u64) {
-        // Many instructions to each memory access, which is what an emulator runs fastest.
-        let mut value = black_box(1u64);
-        for _ in 0..turns {
-            for _ in 0..16 {
-                value = (value ^ (value >> 7)).wrapping_mul(0x9e37_79b9);
-            }
-        }
-        black_box(value);
+        (0..turns).for_each(|_| nops());
     }
 
     pub fn calibrate() -> Self {

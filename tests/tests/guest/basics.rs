@@ -22,7 +22,7 @@ fn stress() {
     }
 }
 
-#[test]
+#[test(STOCK, FOUR, FOUR_MORE, RACING)]
 fn fair_stays_attached_under_stress_and_sends_no_events() {
     let daemon = Daemon::adopt("trimtab run");
     assert!(guest::scheduler().unwrap().starts_with("trimtab"));
@@ -35,7 +35,7 @@ fn fair_stays_attached_under_stress_and_sends_no_events() {
     daemon.finish();
 }
 
-#[test]
+#[test(STOCK, FOUR, FOUR_MORE)]
 fn fifo_makes_its_own_decisions_under_stress() {
     let daemon = Daemon::start("fifo");
     let counts = || {
@@ -49,5 +49,14 @@ fn fifo_makes_its_own_decisions_under_stress() {
         counts().iter().zip(before).map(|(after, before)| after - before).collect();
     println!("committed, fallback, plan, rescued: {grown:?}");
     assert!(grown[0] > 100.0 && grown[0] >= 0.95 * grown.iter().sum::<f64>(), "{grown:?}");
+    daemon.finish();
+}
+
+#[test(RACING)]
+fn fifo_survives_cpus_that_race_and_stall() {
+    let daemon = Daemon::start("fifo");
+    stress();
+    daemon.await_status("the engine", |status| status["engine"] == "local");
+    daemon.await_count("/transactions/committed", 100);
     daemon.finish();
 }

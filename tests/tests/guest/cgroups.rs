@@ -1,10 +1,11 @@
 //! cpu.weight and cpu.max, which the kernel leaves to the sched_ext scheduler.
 
+use std::os::unix::fs::MetadataExt;
 use std::time::Instant;
 
 use serde_json::Value;
 use trimtab_tests::cgroup::Cgroup;
-use trimtab_tests::daemon::Daemon;
+use trimtab_tests::daemon::{Daemon, sched};
 use trimtab_tests::guest::{rates, read, sh, wait_until};
 
 use crate::{POLICIES, assert_near};
@@ -12,7 +13,14 @@ use crate::{POLICIES, assert_near};
 /// One CPU is contended, and the others are left to the test.
 const BUSY: &str = "--cpus 1 --burst-us 500";
 
-#[test]
+/// A slot of the pinned map of cgroups.
+fn group_in(slot: u8) -> Value {
+    let line =
+        format!("bpftool -j map lookup pinned /sys/fs/bpf/trimtab/sched_groups key {slot} 0 0 0");
+    sh(&line).json::<Value>()["formatted"]["value"].take()
+}
+
+#[test(CGROUPS)]
 fn weights_and_a_cap_hold_under_every_policy_and_across_swaps() {
     let (light, heavy) = (
         Cgroup::new("light").with("cpu.weight", "100"),
@@ -47,14 +55,7 @@ fn weights_and_a_cap_hold_under_every_policy_and_across_swaps() {
     assert!(daemon.count("/throttled") > 0 && daemon.count("/deferred") > 0);
 
     // The periods' figures, which stand in for those that cpu.stat stops counting.
-    let slot = |slot: u8| {
-        sh(&format!(
-            "bpftool -j map lookup pinned /sys/fs/bpf/trimtab/sched_groups key {slot} 0 0 0"
-        ))
-        .json::<Value>()["formatted"]["value"]
-            .take()
-    };
-    let group = (0..32).map(slot).find(|group| group["quota_ns"] == 20_000_000).unwrap();
+    let group = (0..32).map(group_in).find(|group| group["quota_ns"] == 20_000_000).unwrap();
     assert!(
         group["nr_throttled"].as_u64() > Some(100)
             && group["throttled_ns"].as_u64() > Some(5_000_000_000),
@@ -63,9 +64,9 @@ fn weights_and_a_cap_hold_under_every_policy_and_across_swaps() {
     daemon.finish();
 }
 
-#[test]
+#[test(CGROUPS)]
 fn nested_weights_and_caps_hold_and_follow_changes() {
-    let daemon = Daemon::start("fair");
+    let daemon = Daemon::shared(&sched("fair", ""));
     let (parent, other) = (Cgroup::new("parent"), Cgroup::new("other"));
     let (small, big) = (
         Cgroup::new("parent/small").with("cpu.weight", "50"),
@@ -99,9 +100,9 @@ fn nested_weights_and_caps_hold_and_follow_changes() {
     daemon.finish();
 }
 
-#[test]
+#[test(CGROUPS)]
 fn weights_divide_a_capped_parents_quota() {
-    let daemon = Daemon::start("fair");
+    let daemon = Daemon::shared(&sched("fair", ""));
     let _parent = Cgroup::new("parent").with("cpu.max", "40000 100000");
     let (small, big) = (
         Cgroup::new("parent/small").with("cpu.weight", "100"),
@@ -114,9 +115,9 @@ fn weights_divide_a_capped_parents_quota() {
     daemon.finish();
 }
 
-#[test]
+#[test(CGROUPS)]
 fn groups_within_their_shares_are_not_put_behind_beside_a_light_hog() {
-    let daemon = Daemon::start("shinjuku");
+    let daemon = Daemon::shared(&sched("shinjuku", ""));
     let (hog, first, second) =
         (Cgroup::new("hog").with("cpu.weight", "1"), Cgroup::new("first"), Cgroup::new("second"));
     let napping = "--cpus 1 --threads 2 --burst-us 1000 --nap-us 10000";
@@ -124,21 +125,22 @@ fn groups_within_their_shares_are_not_put_behind_beside_a_light_hog() {
         [first.spin(napping), second.spin(napping), hog.spin(&format!("{BUSY} --threads 2"))];
     // Starting up may have put them behind, rightly.
     tasks[2].await_cpu_time(1.0);
-    let behind = |name: &str| {
-        let time =
-            sh(&format!("trimtab why {name} | grep -oP 'behind other cgroups for \\K[^,]*'")).out;
-        time.parse::<trimtab_policy::Span>().map_or(0.0, |time| time.0 as f64 / 1e9)
-    };
-    // Not zero: time that the host takes from an emulated CPU is billed to whoever was on it.
-    let shares = rates(3.0, || ["first", "second"].map(behind));
-    println!("the shares of the time spent behind: {shares:?}");
-    assert!(shares.iter().all(|share| *share < 0.15), "{shares:?}");
+    let slots = [&first, &second, &hog].map(|group| {
+        let id = std::fs::metadata(&group.folder).unwrap().ino();
+        (0..32).find(|slot| group_in(*slot)["id"] == id).expect("its slot")
+    });
+    let behind = |slot| group_in(slot)["ahead_ns"].as_f64().unwrap() / 1e9;
+    let [first, second, hog] = rates(3.0, || slots.map(behind));
+    println!("the shares of the time spent behind: {first} and {second}, and the hog's {hog}");
+    assert!(first < 0.15 && second < 0.15, "{first} {second}");
+    // The figure does move, and `why` has it, for the group that takes more than its share.
+    assert!(hog > 0.0 && sh("trimtab why hog").ok().contains("behind other cgroups for"));
     daemon.finish();
 }
 
-#[test]
+#[test(CGROUPS)]
 fn two_hundred_spinners_under_one_percent_freeze_thaw_and_die_promptly() {
-    let daemon = Daemon::start("fair");
+    let daemon = Daemon::shared(&sched("fair", ""));
     let crowd = Cgroup::new("crowd");
     let mut task = crowd.spin("--threads 200");
     crowd.set("cpu.max", "1000 100000");
@@ -172,7 +174,7 @@ fn two_hundred_spinners_under_one_percent_freeze_thaw_and_die_promptly() {
     daemon.finish();
 }
 
-#[test]
+#[test(CGROUPS)]
 fn the_daemon_is_never_limited_itself() {
     let tight = Cgroup::new("tight");
     let daemon = Daemon::adopt(&tight.enter("trimtab run --sched fifo"));

@@ -22,7 +22,7 @@ fn cpus_used(task: Process) -> Vec<u32> {
     task.finish::<Report>().cpus
 }
 
-#[test]
+#[test(FOUR)]
 fn each_enclave_runs_its_own_policy_on_its_own_cpus_and_affinity_wins() {
     let daemon = Daemon::with_config(&sched(
         "shinjuku",
@@ -64,7 +64,7 @@ fn each_enclave_runs_its_own_policy_on_its_own_cpus_and_affinity_wins() {
     daemon.finish();
 }
 
-#[test]
+#[test(FOUR)]
 fn a_policy_can_neither_see_nor_touch_the_tasks_of_another() {
     let web = Cgroup::new("web.slice");
     let daemon = Daemon::testbed(&sched(
@@ -106,7 +106,7 @@ fn a_policy_can_neither_see_nor_touch_the_tasks_of_another() {
     daemon.finish();
 }
 
-#[test]
+#[test(FOUR)]
 fn a_transaction_against_a_tasks_affinity_is_refused() {
     let subjects = Cgroup::new("subjects");
     let daemon = Daemon::testbed(&sched("fair", ""));

@@ -10,7 +10,7 @@ use trimtab_tests::load::spin::Report;
 
 use crate::{as_realtime, spin};
 
-#[test]
+#[test(TWO)]
 fn plans_in_fifo_and_deadline_order_ignore_nice_and_come_before_later_classes() {
     let (daemon, subjects) =
         (Daemon::testbed(&sched("fair", "lag = '10s'")), Cgroup::new("subjects"));
@@ -27,9 +27,9 @@ fn plans_in_fifo_and_deadline_order_ignore_nice_and_come_before_later_classes() 
     daemon.finish();
 }
 
-#[test]
+#[test(TWO)]
 fn a_daemon_stopped_past_the_stall_timeout_harms_no_task_and_a_killed_one_leaves() {
-    let mut daemon = Daemon::with_config("[sched]\npolicy = 'fifo'\ndeadline = '200ms'");
+    let mut daemon = Daemon::start("fifo");
     let tasks = [spin("--threads 3 --cpus 0"), spin("--nap-us 10000")];
     daemon.await_count("/transactions/committed", 20);
     daemon.process.signal(Signal::STOP);
@@ -61,9 +61,9 @@ fn a_daemon_stopped_past_the_stall_timeout_harms_no_task_and_a_killed_one_leaves
     Daemon::start("fair").finish();
 }
 
-#[test]
+#[test(TWO)]
 fn policies_that_panic_hang_or_stay_mute_are_replaced_by_the_fallback() {
-    let daemon = Daemon::testbed("[sched]\ndeadline = '100ms'");
+    let daemon = Daemon::testbed("[sched]");
     let task = spin("--threads 2 --nap-us 2000");
     for (act, cause) in
         [("panic", "on purpose"), ("mute", "owed a decision"), ("hang", "in one step")]
@@ -81,7 +81,7 @@ fn policies_that_panic_hang_or_stay_mute_are_replaced_by_the_fallback() {
     daemon.finish();
 }
 
-#[test]
+#[test(TWO)]
 fn repeated_fallback_backs_off() {
     let _task = spin("--nap-us 2000");
     let daemon = Daemon::testbed("[sched]\npolicy = 'puppet'\nparams = { act = 'mute' }");
@@ -99,9 +99,9 @@ fn repeated_fallback_backs_off() {
     daemon.finish();
 }
 
-#[test]
+#[test(TWO)]
 fn a_stalled_feedback_policy_loses_its_lease() {
-    let daemon = Daemon::with_config("[sched]\npolicy = 'colocate'\ndeadline = '300ms'");
+    let daemon = Daemon::start("colocate");
     daemon.process.signal(Signal::STOP);
     wait_until("the fallback slot", || {
         sh("bpftool map lookup pinned /sys/fs/bpf/trimtab/sched_enclaves key 0 0 0 0")
@@ -113,7 +113,7 @@ fn a_stalled_feedback_policy_loses_its_lease() {
     daemon.finish();
 }
 
-#[test]
+#[test(TWO)]
 fn a_full_ring_loses_no_task() {
     // Too patient for the watchdog or the rescue to help: only a briefing can.
     let daemon =
@@ -159,7 +159,7 @@ fn a_full_ring_loses_no_task() {
     daemon.finish();
 }
 
-#[test]
+#[test(TWO)]
 fn a_second_daemon_is_refused_and_no_kernel_config_is_needed() {
     sh("mv /boot/config-* /tmp/").ok();
     let daemon = Daemon::start("fair");

@@ -5,7 +5,7 @@ use trimtab_tests::guest::read;
 
 use crate::{POLICIES, spin};
 
-#[test]
+#[test(LARGE)]
 fn every_policy_runs_with_512_possible_cpus() {
     assert_eq!(read("/sys/devices/system/cpu/possible"), "0-511");
     let daemon = Daemon::start("fair");

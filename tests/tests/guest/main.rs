@@ -1,18 +1,26 @@
-//! Tests that run in a guest, one at a time and many to a boot. scripts/test.sh says which modules
-//! run on which kernels and machines. They judge by what the kernel or the workload reports.
+//! Tests that run in a guest, one at a time and many to a boot. Each names its boots of boots.rs
+//! in its `#[test]`. They judge by what the kernel or the workload reports.
+
+#[macro_use]
+extern crate trimtab_test_macros;
 
 mod basics;
+mod boots;
 mod cgroups;
 mod enclaves;
 mod engine;
 mod faults;
+mod harness;
 mod large;
 mod limits;
 mod memtier;
 mod offload;
 mod old_kernel;
 mod outside;
+mod panics;
 mod policies;
+mod programs;
+mod released;
 mod shape;
 mod soak;
 mod swap;
@@ -26,6 +34,10 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 use trimtab_tests::guest::Process;
 
 const POLICIES: [&str; 6] = ["fair", "fifo", "shinjuku", "slo", "colocate", "tableau"];
+
+fn main() -> std::process::ExitCode {
+    harness::main()
+}
 
 fn spin(args: &str) -> Process {
     Process::ready(&format!("trimtab-load spin {args}"))

@@ -25,7 +25,7 @@ fn limits_follow(member: &Cgroup) {
     wait_until("an idle quota", || member.cpu_limit() < 0.1);
 }
 
-#[test]
+#[test(ONE)]
 fn the_host_covers_for_an_agent_that_dies_or_hangs_and_a_new_one_takes_control_back() {
     let app = limits::App::new(["a"]);
     let daemon = Daemon::with_config(&link(&limits::config(0.3, 256, "[sched]\npolicy = 'fifo'")));
@@ -59,7 +59,7 @@ fn the_host_covers_for_an_agent_that_dies_or_hangs_and_a_new_one_takes_control_b
     daemon.finish();
 }
 
-#[test]
+#[test(ONE)]
 fn swaps_recordings_and_reloads_work_as_they_do_locally() {
     let config = link(&sched("fair", "[limits]"));
     let (daemon, _agent) = (Daemon::testbed(&config), agent());
@@ -82,7 +82,7 @@ fn swaps_recordings_and_reloads_work_as_they_do_locally() {
     daemon.finish();
 }
 
-#[test]
+#[test(ONE)]
 fn noise_in_the_region_harms_nothing_and_another_version_is_refused() {
     let app = limits::App::new(["a"]);
     let daemon = Daemon::with_config(&link(&limits::config(0.3, 256, "[sched]\npolicy = 'fifo'")));
@@ -110,12 +110,14 @@ fn noise_in_the_region_harms_nothing_and_another_version_is_refused() {
 }
 
 /// This is also `make demo-offload`.
-#[test]
+#[test(CARD)]
 fn an_arm_guest_schedules_limits_and_tiers_this_one_and_can_lose_its_power() {
     write("/host/card", "");
     let (_swap, db, app) = (Zram::new(256), Cgroup::new("db"), limits::App::new(["web"]));
     let link = "[link]\nregion = 'pci:00:05.0'\ntimeout = '3s'";
-    let rest = memtier::config("swap", &sched("fifo", link)).replace("'2s'", "'6s'");
+    // The card is a second emulator, whose clock cannot be counted with this one's.
+    let fifo = sched("fifo", &format!("deadline = '1s'\n{link}"));
+    let rest = memtier::config("swap", &fifo).replace("'2s'", "'6s'");
     let daemon = Daemon::with_config(&limits::config(0.3, 256, &rest));
     let show = |what: &str| println!("\n=== {what}\n\n{}", sh("trimtab status").ok());
     let task = spin("--threads 2 --nap-us 20000");

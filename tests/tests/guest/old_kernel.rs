@@ -4,7 +4,7 @@ use serde_json::Value;
 use trimtab_tests::daemon::{Daemon, sched};
 use trimtab_tests::guest::{AS_NOBODY, sh};
 
-#[test]
+#[test(NO_SCHED_EXT)]
 fn doctor_and_run_name_what_is_missing_and_the_remedy() {
     let doctor = sh("trimtab doctor").refused("cannot run the scheduler").out;
     assert!(
@@ -23,7 +23,7 @@ fn doctor_and_run_name_what_is_missing_and_the_remedy() {
     sh("trimtab status").refused("not running");
 }
 
-#[test]
+#[test(NO_SCHED_EXT)]
 fn observing_needs_no_sched_ext() {
     let daemon = Daemon::launch("trimtab run --observe", &sched("slo", ""));
     assert_eq!(daemon.status()["classes"][2]["name"], "batch");

@@ -10,9 +10,9 @@ use crate::spin;
 
 const POLICY: &str = "/usr/local/bin/my-policy";
 
-#[test]
+#[test(TWO)]
 fn the_example_policy_schedules_from_a_process_of_its_own_and_can_be_lost() {
-    let daemon = Daemon::with_config("[sched]\ndeadline = '200ms'");
+    let daemon = Daemon::start("fair");
     let tasks = [spin("--cpus 1 --nice 1 --threads 3"), spin("--cpus 1 --nice 2 --name second")];
     daemon.swap(&format!("{POLICY} slise=1ms")).refused("did you mean `slice`");
     daemon.swap(&format!("{POLICY} slice=10ms")).ok();
@@ -48,7 +48,7 @@ fn the_example_policy_schedules_from_a_process_of_its_own_and_can_be_lost() {
     daemon.finish();
 }
 
-#[test]
+#[test(CARGO)]
 fn a_build_by_cargo_install_schedules() {
     let daemon = Daemon::launch("/usr/local/bin/by-cargo/trimtab run", &sched("fifo", ""));
     let _task = spin("--nap-us 1000");

@@ -46,10 +46,10 @@ fn places_under(act: &str) -> [usize; 5] {
     })
 }
 
-#[test]
+#[test(ONE)]
 fn a_policy_that_orders_tasks_backwards_makes_them_run_backwards() {
     let (daemon, subjects) =
-        (Daemon::testbed(&sched("fair", "max_wait = '5s'")), Cgroup::new("subjects"));
+        (Daemon::shared(&sched("fair", "max_wait = '5s'")), Cgroup::new("subjects"));
     // The waker is real-time, so the five are the only tasks of the cgroup that the policy sees.
     subjects.set("cgroup.procs", "0");
     let places =
@@ -59,9 +59,9 @@ fn a_policy_that_orders_tasks_backwards_makes_them_run_backwards() {
     daemon.finish();
 }
 
-#[test]
+#[test(ONE)]
 fn fair_favours_a_task_that_sleeps() {
-    let daemon = Daemon::start("fair");
+    let daemon = Daemon::shared(&sched("fair", ""));
     let _hogs = spin("--threads 3 --burst-us 1000");
     let lateness = || {
         let sleeper = spin("--nap-us 10000");
@@ -75,9 +75,9 @@ fn fair_favours_a_task_that_sleeps() {
     daemon.finish();
 }
 
-#[test]
+#[test(ONE)]
 fn short_requests_do_not_wait_behind_long_ones_and_long_ones_finish_in_overload() {
-    let daemon = Daemon::start("fifo");
+    let daemon = Daemon::shared(&sched("fifo", ""));
     let in_turn = mix("--load 0.5").short.p99;
     for (policy, args) in [("shinjuku", ""), ("slo may_claim_latency=/", "--hints")] {
         daemon.swap(policy).ok();
@@ -91,10 +91,10 @@ fn short_requests_do_not_wait_behind_long_ones_and_long_ones_finish_in_overload(
     daemon.finish();
 }
 
-#[test]
+#[test(ONE)]
 fn shinjuku_preempts_between_ticks() {
     // Each of two fresh tasks needs 1 ms, which is less than a tick. Only a timer can interleave them.
-    let daemon = Daemon::start("shinjuku");
+    let daemon = Daemon::shared(&sched("shinjuku", ""));
     let stays = trimtab_tests::trace::stays_during(|| {
         spin("--threads 2 --burst-us 1000 --nap-us 500 --name pair").await_cpu_time(0.1)
     });
@@ -104,10 +104,10 @@ fn shinjuku_preempts_between_ticks() {
     daemon.finish();
 }
 
-#[test]
+#[test(ONE)]
 fn an_unprivileged_hint_counts_as_far_as_its_cgroup_may_claim() {
     let (api, plain) = (Cgroup::new("api"), Cgroup::new("plain"));
-    let daemon = Daemon::with_config(&sched("slo", "params = { may_claim_latency = 'api' }"));
+    let daemon = Daemon::shared(&sched("slo", "params = { may_claim_latency = 'api' }"));
     let start = |group: &Cgroup, command: &str| {
         Process::ready(&group.enter(&format!("{AS_NOBODY} {command}")))
     };

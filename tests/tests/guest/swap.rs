@@ -7,7 +7,7 @@ use trimtab_tests::load::spin::Report;
 
 use crate::{POLICIES, spin};
 
-#[test]
+#[test(CGROUPS)]
 fn every_policy_replaces_every_other_under_load() {
     let daemon = Daemon::start("fair");
     let tasks = [spin("--threads 6"), spin("--threads 4 --nap-us 2000"), spin("--cpus 1")];
@@ -29,7 +29,7 @@ fn every_policy_replaces_every_other_under_load() {
     daemon.finish();
 }
 
-#[test]
+#[test(TWO)]
 fn a_bad_swap_or_reload_changes_nothing() {
     let daemon = Daemon::testbed(&sched("shinjuku", ""));
     let plans = || sh("bpftool map dump pinned /sys/fs/bpf/trimtab/sched_plans").ok();
@@ -65,7 +65,7 @@ fn a_bad_swap_or_reload_changes_nothing() {
     daemon.finish();
 }
 
-#[test]
+#[test(TWO)]
 fn sighup_follows_the_file_and_a_subsystem_can_be_switched_off_and_on() {
     let daemon = Daemon::start("fair");
     write(CONFIG, &sched("fifo", ""));
@@ -82,7 +82,7 @@ fn sighup_follows_the_file_and_a_subsystem_can_be_switched_off_and_on() {
     daemon.stop();
 }
 
-#[test]
+#[test(TWO)]
 fn observing_attaches_no_scheduler() {
     let attachments = guest::enable_seq();
     let daemon = Daemon::launch("trimtab run --observe", &sched("fair", ""));

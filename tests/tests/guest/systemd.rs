@@ -47,7 +47,7 @@ fn await_policy(policy: &str) {
     wait_until(policy, || status()["policy"] == policy && guest::scheduler().is_some());
 }
 
-#[test]
+#[test(SYSTEMD)]
 fn the_package_runs_hardened_and_is_upgraded_downgraded_and_removed_under_load() {
     hide_the_build();
     install(1);
@@ -87,7 +87,7 @@ fn the_package_runs_hardened_and_is_upgraded_downgraded_and_removed_under_load()
     assert!(gap < 2000.0, "{gap}");
 }
 
-#[test]
+#[test(SYSTEMD)]
 fn make_install_runs_the_main_job() {
     hide_the_build();
     sh("tar -C / -xf /usr/local/bin/make-install.tar --no-overwrite-dir && systemctl daemon-reload && systemctl start trimtab").ok();
@@ -96,7 +96,7 @@ fn make_install_runs_the_main_job() {
     assert_eq!(guest::scheduler(), None);
 }
 
-#[test]
+#[test(LOADER)]
 fn scx_loader_starts_switches_and_stops_trimtab_under_a_borrowed_name() {
     hide_the_build();
     install(1);

@@ -14,9 +14,9 @@ use crate::spin;
 /// A name that would clear the screen.
 const HOSTILE: &str = "e\x1b[2Jvil";
 
-#[test]
+#[test(TWO)]
 fn bpftool_shows_programs_plans_and_counters_by_name() {
-    let daemon = Daemon::start("shinjuku");
+    let daemon = Daemon::shared(&sched("shinjuku", ""));
     let dump = |map: &str| {
         sh(&format!("bpftool map dump pinned /sys/fs/bpf/trimtab/{map}")).json::<Vec<Value>>()
     };
@@ -35,10 +35,10 @@ fn bpftool_shows_programs_plans_and_counters_by_name() {
     daemon.finish();
 }
 
-#[test]
+#[test(TWO)]
 fn the_bpftrace_scripts_report() {
     let batch = Cgroup::new("batch");
-    let daemon = Daemon::testbed(&sched("slo", "params = { batch = 'batch' }"));
+    let daemon = Daemon::shared(&sched("slo", "params = { batch = 'batch' }"));
     let _tasks =
         [batch.spin("--cpus 1 --name sluggard"), spin("--cpus 1 --nap-us 5000 --name sleeper")];
     let trace = |script: &str, options: &str| {
@@ -63,10 +63,10 @@ fn the_bpftrace_scripts_report() {
     daemon.finish();
 }
 
-#[test]
+#[test(TWO)]
 fn top_draws_in_a_terminal_and_leaves_it_as_it_was() {
     let (web, hostile) = (Cgroup::new("web").with("cpu.max", "30000 100000"), Cgroup::new(HOSTILE));
-    let daemon = Daemon::with_config(&sched("slo", "params = { latency = 'web' }"));
+    let daemon = Daemon::shared(&sched("slo", "params = { latency = 'web' }"));
     let _tasks = [web.spin(""), hostile.spin("--nap-us 1000")];
     sh("tmux new-session -d -x 120 -y 30 'trimtab top; echo ended $?; stty -a; sleep 600'").ok();
     let screen = |wanted: &[&str]| {
@@ -92,12 +92,12 @@ fn top_draws_in_a_terminal_and_leaves_it_as_it_was() {
     daemon.finish();
 }
 
-#[test]
+#[test(TWO)]
 fn why_and_check_explain_cgroups_and_keep_their_names_as_text() {
     let (_shop, hostile) = (Cgroup::new("shop"), Cgroup::new(&format!("shop/{HOSTILE}")));
     let enclave = "[[sched.enclave]]\nname = 'shop'\ncpus = '1'\ncgroups = ['/shop/*', 'absent']\npolicy = 'fifo'";
     let daemon =
-        Daemon::with_config(&sched("slo", &format!("params = {{ batch = 'shop' }}\n{enclave}")));
+        Daemon::shared(&sched("slo", &format!("params = {{ batch = 'shop' }}\n{enclave}")));
     let task = hostile.spin(&format!("--nap-us 1000 --name '{HOSTILE}'"));
     task.await_cpu_time(0.02);
 
@@ -122,7 +122,7 @@ fn why_and_check_explain_cgroups_and_keep_their_names_as_text() {
     daemon.finish();
 }
 
-#[test]
+#[test(TWO)]
 fn metrics_are_off_until_asked_for_and_then_on_loopback() {
     let scrape = || {
         let mut socket = TcpStream::connect("127.0.0.1:9477").ok()?;
@@ -159,7 +159,7 @@ fn metrics_are_off_until_asked_for_and_then_on_loopback() {
     daemon.stop();
 }
 
-#[test]
+#[test(TWO)]
 fn a_recording_replays_without_root_to_the_same_decisions() {
     let daemon = Daemon::start("fifo");
     let _task = spin("--threads 4 --nap-us 2000");
@@ -197,8 +197,9 @@ fn a_recording_replays_without_root_to_the_same_decisions() {
     daemon.finish();
 }
 
-#[test]
+#[test(TWO)]
 fn compare_runs_a_command_under_each_scheduler_in_turn() {
+    Daemon::stop_shared();
     let workload = "sh -c 'cat /sys/kernel/sched_ext/state >>/tmp/states; echo uid: $(id -u); echo ours: $(grep -c enabled /sys/kernel/sched_ext/state)'";
     let sudo = "SUDO_UID=65534 SUDO_GID=65534";
     let report: Value = sh(&format!("{sudo} trimtab compare --json --runs 2 --policy 'shinjuku slice=1ms' --metric ours --metric uid -- {workload}")).json();
@@ -225,7 +226,7 @@ fn compare_runs_a_command_under_each_scheduler_in_turn() {
     assert_eq!(guest::scheduler(), None);
 }
 
-#[test]
+#[test(TWO)]
 fn scx_trimtab_has_the_manners_of_its_family() {
     let mut scheduler = Process::spawn("scx_trimtab --mode lowlatency --stats 0.2 2>/tmp/scx.log");
     assert!(scheduler.line().starts_with("[scx_trimtab] shinjuku | plan: "));

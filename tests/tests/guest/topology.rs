@@ -14,10 +14,10 @@ fn watch(seconds: u64) -> Vec<Stay> {
     stays_during(|| std::thread::sleep(Duration::from_secs(seconds)))
 }
 
-#[test]
+#[test(NUMA)]
 fn a_waking_task_takes_an_idle_core_before_a_busy_ones_sibling() {
     assert_eq!(read("/sys/devices/system/cpu/cpu0/topology/thread_siblings_list"), "0-1");
-    let daemon = Daemon::start("fair");
+    let daemon = Daemon::shared(&sched("fair", ""));
     let _hog = spin("--cpus 0 --burst-us 500");
     // It starts on the hog's sibling, and is then free to go.
     let sleeper = spin("--cpus 1 --nap-us 5000 --name sleeper");
@@ -30,9 +30,9 @@ fn a_waking_task_takes_an_idle_core_before_a_busy_ones_sibling() {
     daemon.finish();
 }
 
-#[test]
+#[test(NUMA)]
 fn each_cache_domain_has_queues_of_its_own_and_work_still_spreads() {
-    let daemon = Daemon::start("fair");
+    let daemon = Daemon::shared(&sched("fair", ""));
     let tasks = spin("--threads 8 --cpus 0,1 --burst-us 500");
     sh(&format!("taskset -a -p f {}", tasks.pid())).ok();
     let mut stays = watch(3);
@@ -57,10 +57,10 @@ fn each_cache_domain_has_queues_of_its_own_and_work_still_spreads() {
     daemon.finish();
 }
 
-#[test]
+#[test(NUMA)]
 fn tableau_keeps_tenants_off_each_others_cores_and_shares_fairly() {
     let groups = ["tenant-a", "tenant-b", "tenant-c"].map(|name| (name, Cgroup::new(name)));
-    let daemon = Daemon::start("fifo");
+    let daemon = Daemon::shared(&sched("fifo", ""));
     let tenants = groups.each_ref().map(|(name, group)| {
         group.spin(&format!(
             "--threads {} --burst-us 200 --name {name}",
@@ -85,10 +85,10 @@ fn tableau_keeps_tenants_off_each_others_cores_and_shares_fairly() {
     daemon.finish();
 }
 
-#[test]
+#[test(NUMA)]
 fn colocate_takes_cpus_from_batch_work_while_services_queue_and_gives_them_back() {
     let (service, batch) = (Cgroup::new("service"), Cgroup::new("batch").with("cpu.weight", "1"));
-    let daemon = Daemon::with_config(&sched(
+    let daemon = Daemon::shared(&sched(
         "colocate",
         "params = { batch = 'batch', target = '1us', interval = '50ms' }",
     ));

@@ -9,6 +9,7 @@ use std::sync::atomic::AtomicBool;
 use lexopt::prelude::*;
 use trimtab_engine::Engines;
 use trimtab_link::window::{Farewell, Spec, VERSION, attend};
+use trimtab_policy::{Entry, Subsystem};
 
 const HELP: &str = "\
 Runs Trimtab's policies for the host at the other end of a region. The host chooses them.
@@ -41,17 +42,22 @@ fn arguments() -> Result<Option<Spec>, lexopt::Error> {
     spec.ok_or("--link SPEC is required".into()).map(Some)
 }
 
+struct Stock(Engines);
+
+impl trimtab_policies::Shelf for Stock {
+    fn stock<S: Subsystem>(&mut self, policies: &'static [Entry<S>]) {
+        self.0 = std::mem::take(&mut self.0).with(policies);
+    }
+}
+
 fn serve(spec: &Spec) -> Result<(), String> {
     let bus = spec.open().map_err(|error| error.to_string())?;
     eprintln!("waiting for a host on {spec}");
     let engines = || {
         eprintln!("a host has accepted this agent");
-        Engines::default()
-            .with(trimtab_schedulers::CATALOGUE)
-            .with(trimtab_policies::LIMITS)
-            .with(trimtab_tiering::CATALOGUE)
-            .with(trimtab_policies::WAKE)
-            .with(trimtab_policies::SHAPE)
+        let mut stock = Stock(Engines::default());
+        trimtab_policies::stock(&mut stock);
+        stock.0
     };
     match attend(&bus, &AtomicBool::new(false), engines) {
         Farewell::Mismatch(cause) => return Err(cause),

@@ -3,12 +3,13 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
-use serde::{Deserialize, Serialize};
+use clap::builder::{PossibleValue, PossibleValuesParser};
+use clap::{Args, CommandFactory, Parser, Subcommand};
+use trimtab_daemon::{Catalogue, DEFAULT, Visitor};
 use trimtab_link::window::Spec;
 use trimtab_policy::Span;
-
-use crate::choice::Setting;
+use trimtab_subsystem::choice::Setting;
+use trimtab_subsystem::{Home, Policies};
 
 /// Change how a stock Linux kernel schedules tasks, sizes containers, tiers memory, wakes RDMA threads and shapes I/O, live, with policies written in Rust
 #[derive(Parser)]
@@ -21,20 +22,28 @@ pub struct Cli {
     pub json: bool,
 }
 
-/// A resource that policies share out.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Subsystem {
-    /// CPU scheduling
-    Sched,
-    /// CPU quotas and memory limits
-    Limits,
-    /// Memory tiering
-    Memtier,
-    /// Wake-ups by RDMA completions
-    Wake,
-    /// Rates on disks and interfaces
-    Shape,
+/// With the commands that the subsystems add.
+pub fn command() -> clap::Command {
+    struct Extender(clap::Command);
+
+    impl Visitor for Extender {
+        fn visit<H: Home>(&mut self, _: Policies<H>) {
+            self.0 = H::Command::augment_subcommands(std::mem::take(&mut self.0));
+        }
+    }
+    Catalogue::BUILT_IN.each(Extender(Cli::command())).0
+}
+
+/// Takes the name of a subsystem.
+fn subsystem() -> PossibleValuesParser {
+    struct Names(Vec<PossibleValue>);
+
+    impl Visitor for Names {
+        fn visit<H: Home>(&mut self, _: Policies<H>) {
+            self.0.push(PossibleValue::new(H::NAME).help(H::SUMMARY));
+        }
+    }
+    PossibleValuesParser::new(Catalogue::BUILT_IN.each(Names(Vec::new())).0)
 }
 
 #[derive(Subcommand)]
@@ -45,7 +54,8 @@ pub enum Command {
     Status,
     /// Replace a policy live, until the next reload
     Swap {
-        subsystem: Subsystem,
+        #[arg(value_parser = subsystem())]
+        subsystem: String,
         /// A name from `trimtab policies`, or the path of a policy's program
         policy: String,
         /// The policy's parameters
@@ -82,20 +92,10 @@ pub enum Command {
         /// Its path from the cgroup root
         cgroup: String,
     },
-    /// Draw which of a tiered process's addresses were in use when, and in which tier
-    Heatmap {
-        /// A target's cgroup, or one below it
-        cgroup: String,
-        /// The process [default: the cgroup's largest]
-        #[arg(long)]
-        pid: Option<u32>,
-    },
     /// Capture a policy's events and decisions to a file, until interrupted
     Record(Record),
     /// Run a policy over a recording; needs no root
     Replay(Replay),
-    /// Measure what a disk or an interface can do, and store that for shaping
-    Profile(Profile),
     /// Time a command under the kernel's scheduler and under policies
     Compare(Compare),
     /// Borrow one of scx_loader's scheduler names, or give it back
@@ -111,7 +111,7 @@ pub enum Command {
     Generate { folder: PathBuf },
 }
 
-#[derive(Args, Clone, Default)]
+#[derive(Args)]
 pub struct Run {
     /// The config [default: /etc/trimtab/trimtab.toml if there is one, or else the fair policy]
     #[arg(long, value_name = "FILE")]
@@ -140,8 +140,8 @@ pub struct Record {
     /// Stop after this long
     #[arg(long)]
     pub duration: Option<Span>,
-    #[arg(long, default_value = "sched")]
-    pub subsystem: Subsystem,
+    #[arg(long, default_value = DEFAULT, value_parser = subsystem())]
+    pub subsystem: String,
     /// Record this enclave, and not the top level
     #[arg(long, value_name = "NAME")]
     pub enclave: Option<String>,
@@ -158,28 +158,6 @@ pub struct Replay {
     /// Also print each event and decision, as a line of JSON for each step
     #[arg(long)]
     pub trace: bool,
-}
-
-#[derive(Args)]
-pub struct Profile {
-    /// A block device's path, or an interface's name. It is kept fully busy meanwhile
-    #[arg(required_unless_present = "listen")]
-    pub resource: Option<String>,
-    /// Also measure writes. The device must be unused and all zeros, which is checked by reading it all
-    #[arg(long)]
-    pub write: bool,
-    /// For an interface: where to send. Something there must read and discard, as --listen does
-    #[arg(long, value_name = "HOST:PORT")]
-    pub peer: Option<String>,
-    /// Be the peer for another host's measurement
-    #[arg(long, value_name = "ADDRESS:PORT", conflicts_with_all = ["resource", "write", "peer"])]
-    pub listen: Option<std::net::SocketAddr>,
-    /// How long to measure each size and mix
-    #[arg(long, default_value = "2s")]
-    pub time: Span,
-    /// How many requests to keep in flight on a disk
-    #[arg(long, default_value_t = 64, value_parser = clap::value_parser!(u32).range(1..=1024))]
-    pub depth: u32,
 }
 
 #[derive(Args)]

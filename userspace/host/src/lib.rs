@@ -1,116 +1,19 @@
-//! Trimtab's mechanisms: they observe the kernel, and check and enforce what policies decide.
+//! The released paths of Trimtab's mechanisms. Each now lives with the rest of its subsystem, and what
+//! they share in [`trimtab_machinery`].
 
-/// Declares a structure of counters, whose doc comments are also their help in the metrics.
-macro_rules! counters {
-    ($(#[$meta:meta])* pub struct $type:ident { $(#[doc = $help:literal] $name:ident,)+ }) => {
-        $(#[$meta])*
-        #[derive(Debug, Clone, Default, serde::Serialize, serde::Deserialize)]
-        #[serde(default)]
-        #[non_exhaustive]
-        pub struct $type {
-            $(#[doc = $help] pub $name: u64,)+
-        }
+pub use trimtab_daemon::remove_leftovers;
+pub use trimtab_machinery::{
+    Backoff, Error, PIN_DIR, Remark, Result, cgroups, journal, now, station, topology,
+};
+pub use trimtab_subsystem_limits::mechanism as limits;
+pub use trimtab_subsystem_memtier::mechanism as memtier;
+pub use trimtab_subsystem_sched::mechanism as sched;
+pub use trimtab_subsystem_shape::mechanism as shape;
+pub use trimtab_subsystem_wake::mechanism as wake;
 
-        impl $type {
-            /// Each counter's name, help and value.
-            pub fn each(&self) -> Vec<(&'static str, &'static str, u64)> {
-                vec![$((stringify!($name), $help.trim(), self.$name),)+]
-            }
-        }
-    };
-}
-
-mod backoff;
-mod bpf;
-pub mod cgroups;
-mod feed;
-pub mod journal;
-pub mod limits;
-mod mapped;
-pub mod memtier;
-pub mod probe;
-pub mod sched;
-pub mod shape;
-pub mod station;
-pub mod topology;
-pub mod wake;
-
-/// The types of `bpf/include/abi.h`.
-#[allow(non_camel_case_types, non_upper_case_globals, dead_code, missing_docs, clippy::all)]
-mod abi {
-    include!(concat!(env!("OUT_DIR"), "/abi.rs"));
-}
-
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-use trimtab_policy::Time;
-
-pub use backoff::Backoff;
-use bpf::remove_pins;
-
-/// Where the maps are pinned.
-pub const PIN_DIR: &str = "/sys/fs/bpf/trimtab";
-
-/// Something that the host could not do, with the cause and, if there is one, the way out.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Error(String);
-
-/// The result of this crate's operations.
-pub type Result<T> = std::result::Result<T, Error>;
-
-trait Doing<T> {
-    /// Says what could not be done, in words that follow "cannot".
-    fn doing(self, what: &str) -> Result<T>;
-}
-
-impl<T, E: std::fmt::Display> Doing<T> for std::result::Result<T, E> {
-    fn doing(self, what: &str) -> Result<T> {
-        self.map_err(|cause| Error(format!("cannot {what}: {cause:#}")))
-    }
-}
-
-/// A decision about a cgroup, in words that follow its name.
-#[derive(Debug, Clone)]
-pub struct Remark {
-    /// When, if it was at one moment.
-    pub at: Option<Time>,
-    /// What.
-    pub decision: String,
-    /// Why.
-    pub reason: String,
-}
-
-impl Remark {
-    fn new(at: Option<Time>, decision: impl Into<String>, reason: impl Into<String>) -> Self {
-        Self { at, decision: decision.into(), reason: reason.into() }
-    }
-}
-
-/// Removes the pins and notices of a dead daemon. The caller holds the daemon's lock.
-pub fn remove_leftovers() {
-    remove_pins("");
-    wake::withdraw_notice();
-}
-
-/// The host's monotonic clock.
-pub fn now() -> Time {
-    let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
-    Time(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
-}
-
-/// No policy code runs under our locks, so a poisoned one still guards whole data.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// The usual soft limit of 1,024 is only there for programs that use select(2).
-fn raise_descriptor_limit() {
-    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-
-    let most = getrlimit(Resource::Nofile).maximum;
-    // Root may raise the hard limit too, which some hosts have as low as 4,096.
-    let _ = [most.map(|most| most.max(16384)), most].into_iter().find(|limit| {
-        setrlimit(Resource::Nofile, Rlimit { current: *limit, maximum: *limit }).is_ok()
-    });
+/// What this host supports, and how to get what it lacks.
+pub mod probe {
+    pub use trimtab_daemon::SUBSYSTEMS;
+    pub use trimtab_daemon::doctor::{Finding, examine, require};
+    pub use trimtab_machinery::probe::{attached_scheduler, sched_ext_enabled};
 }

@@ -8,7 +8,7 @@ use trimtab_tests::limits::{App, config};
 use super::{await_warning, status, use_of};
 use crate::assert_near;
 
-#[test]
+#[test(BUDGETS)]
 fn floors_and_ceilings_hold_under_both_policies() {
     let app = App::new(["floored", "capped", "plain"]);
     let [floored, capped, plain] = &app.members;
@@ -32,7 +32,7 @@ fn floors_and_ceilings_hold_under_both_policies() {
     daemon.stop();
 }
 
-#[test]
+#[test(BUDGETS)]
 fn a_policy_that_rewrites_quotas_all_the_time_gets_no_more_than_the_budget() {
     let app = App::new(["a", "b"]);
     let [a, b] = &app.members;
@@ -56,7 +56,7 @@ fn a_policy_that_rewrites_quotas_all_the_time_gets_no_more_than_the_budget() {
     daemon.stop();
 }
 
-#[test]
+#[test(BUDGETS)]
 fn the_host_covers_for_a_policy_that_panics_or_hangs() {
     let app = App::new(["a", "b"]);
     let [a, b] = &app.members;
@@ -76,7 +76,7 @@ fn the_host_covers_for_a_policy_that_panics_or_hangs() {
     daemon.stop();
 }
 
-#[test]
+#[test(BUDGETS)]
 fn it_shows_in_every_tool_and_replays() {
     let app = App::new(["a"]);
     let daemon = Daemon::with_config(&config(0.3, 256, "[metrics]"));

@@ -12,7 +12,7 @@ use super::{await_warning, is_untouched, status};
 
 const JOURNAL: &str = "/run/trimtab/journal/limits";
 
-#[test]
+#[test(BUDGETS)]
 fn the_guardian_restores_for_a_daemon_that_is_stopped_or_killed() {
     let app = App::new(["a", "b"]);
     let [a, b] = &app.members;
@@ -37,7 +37,7 @@ fn the_guardian_restores_for_a_daemon_that_is_stopped_or_killed() {
     assert_eq!(sh("trimtab restore --json").json::<Value>()["settings"], 0);
 }
 
-#[test]
+#[test(BUDGETS)]
 fn a_torn_journal_is_undone_by_restore_or_by_the_next_start() {
     let app = App::new(["a", "b"]);
     let [a, b] = &app.members;
@@ -66,7 +66,7 @@ fn a_torn_journal_is_undone_by_restore_or_by_the_next_start() {
     }
 }
 
-#[test]
+#[test(BUDGETS)]
 fn with_a_full_disk_nothing_is_changed_and_nothing_is_left_shrunk() {
     let app = App::new(["a"]);
     let member = &app.members[0];
@@ -96,7 +96,7 @@ fn with_a_full_disk_nothing_is_changed_and_nothing_is_left_shrunk() {
     sh("umount /run/trimtab").ok();
 }
 
-#[test]
+#[test(BUDGETS)]
 fn observing_reports_limits_and_writes_none() {
     let app = App::new(["busy", "idle"]);
     let daemon = Daemon::launch("trimtab run --observe", &config(0.8, 512, ""));

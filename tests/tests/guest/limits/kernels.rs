@@ -37,7 +37,7 @@ fn follows_need_within_the_budget(daemon_config: &str) -> (Daemon, App<2>) {
     (daemon, app)
 }
 
-#[test]
+#[test(KERNELS)]
 fn cpu_follows_need_and_every_file_is_put_back() {
     let (daemon, app) = follows_need_within_the_budget("");
     assert!(status()["refill_ns"].as_u64() > Some(0));
@@ -47,7 +47,7 @@ fn cpu_follows_need_and_every_file_is_put_back() {
     assert!(is_untouched(b));
 }
 
-#[test]
+#[test(KERNELS, NO_SCHED_EXT)]
 fn trimtabs_scheduler_reports_periods_or_a_host_without_it_runs_the_rest() {
     if !std::path::Path::new("/sys/kernel/sched_ext").exists() {
         let app = App::new(["a"]);
@@ -70,7 +70,7 @@ fn trimtabs_scheduler_reports_periods_or_a_host_without_it_runs_the_rest() {
     daemon.stop();
 }
 
-#[test]
+#[test(KERNELS)]
 fn memory_is_granted_ahead_of_need_and_a_member_that_outgrows_it_all_is_killed() {
     let app = App::new(["a", "b"]);
     let [a, b] = &app.members;

@@ -10,7 +10,7 @@ fn memory_only(mib: u32, rest: &str) -> String {
     config(1.0, mib, rest).replace("cpu = 1\n", "")
 }
 
-#[test]
+#[test(BUDGETS)]
 fn a_backup_never_takes_a_working_set_and_gives_its_cache_up_on_demand() {
     let app = App::new(["db", "backup", "job"]);
     let [db, backup, job] = &app.members;
@@ -31,7 +31,7 @@ fn a_backup_never_takes_a_working_set_and_gives_its_cache_up_on_demand() {
     daemon.stop();
 }
 
-#[test]
+#[test(BUDGETS)]
 fn a_member_that_refaults_while_it_is_shrunk_gets_its_cache_back() {
     let app = App::new(["looper", "stale"]);
     let [looper, stale] = &app.members;
@@ -52,7 +52,7 @@ fn a_member_that_refaults_while_it_is_shrunk_gets_its_cache_back() {
     daemon.stop();
 }
 
-#[test]
+#[test(BUDGETS)]
 fn an_application_that_is_over_its_budget_already_is_reported_and_not_killed() {
     let app = App::new(["a"]);
     let mut holder = app.members[0].allocator("120");
@@ -67,7 +67,7 @@ fn an_application_that_is_over_its_budget_already_is_reported_and_not_killed() {
     daemon.stop();
 }
 
-#[test]
+#[test(BUDGETS)]
 fn a_runtime_that_starts_in_a_shrunk_member_sees_its_declared_allowance() {
     let app = App::new(["a"]);
     app.members[0].set("memory.max", "300M");
@@ -82,7 +82,7 @@ fn a_runtime_that_starts_in_a_shrunk_member_sees_its_declared_allowance() {
     daemon.stop();
 }
 
-#[test]
+#[test(BUDGETS)]
 fn cache_that_the_kernel_protects_is_granted_and_does_not_make_a_member_crawl() {
     let app = App::new(["a", "b", "c"]);
     let inner = trimtab_tests::cgroup::Cgroup::new("shop/a/inner").with("memory.min", "max");

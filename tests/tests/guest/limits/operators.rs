@@ -9,7 +9,7 @@ use trimtab_tests::load::{now, sleep_until};
 use super::{await_warning, is_untouched, status, use_of};
 use crate::assert_near;
 
-#[test]
+#[test(BUDGETS)]
 fn an_operators_limit_is_theirs_and_counts_against_the_budget() {
     let app = App::new(["a", "b"]);
     let [a, b] = &app.members;
@@ -38,7 +38,7 @@ fn an_operators_limit_is_theirs_and_counts_against_the_budget() {
     assert!(a.cpu_limit() == 0.25 && a.get("memory.high") == "max" && is_untouched(b));
 }
 
-#[test]
+#[test(BUDGETS)]
 fn a_parents_limit_a_missing_controller_and_trimtabs_own_cgroup_are_named() {
     let app = App::new(["a", "home"]);
     let bare = Cgroup::new("bare");
@@ -62,7 +62,7 @@ fn a_parents_limit_a_missing_controller_and_trimtabs_own_cgroup_are_named() {
     daemon.stop();
 }
 
-#[test]
+#[test(BUDGETS)]
 fn a_reload_restores_just_what_it_drops_and_a_bad_one_changes_nothing() {
     let app = App::new(["a", "b"]);
     let [a, b] = &app.members;
@@ -77,7 +77,7 @@ fn a_reload_restores_just_what_it_drops_and_a_bad_one_changes_nothing() {
     daemon.stop();
 }
 
-#[test]
+#[test(BUDGETS)]
 fn the_docker_example_follows_containers_through_restarts_and_churn() {
     let parents = ["shop.slice", "docker"].map(Cgroup::new);
     let daemon = Daemon::with_config(include_str!("../../../../policies/docker.toml"));

@@ -7,7 +7,7 @@ use trimtab_tests::limits::{App, config};
 use super::{is_untouched, use_of};
 use crate::assert_near;
 
-#[test]
+#[test(TWO)]
 fn members_with_many_threads_share_the_budget() {
     let app = App::new(["a", "b"]);
     let [a, b] = &app.members;

@@ -5,7 +5,7 @@ use trimtab_tests::guest::{sh, wait_until, write};
 
 use super::{await_warning, status};
 
-#[test]
+#[test(SYSTEMD)]
 fn services_stay_managed_across_restarts_and_reloads_of_systemd() {
     let unit =
         "[Service]\nSlice=shop.slice\nCPUWeight=100\nCPUQuota=80%\nExecStart=/bin/sleep infinity\n";

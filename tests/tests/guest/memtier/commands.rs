@@ -8,7 +8,7 @@ use trimtab_tests::memtier::{Zram, config};
 
 use super::{mib, status};
 
-#[test]
+#[test(TIERED)]
 fn both_policies_place_pages_and_it_shows_in_every_tool() {
     let (_swap, db) = (Zram::new(256), Cgroup::new("db"));
     let mut process = db.hotset("20");
@@ -45,7 +45,7 @@ fn both_policies_place_pages_and_it_shows_in_every_tool() {
     daemon.stop();
 }
 
-#[test]
+#[test(TIERED)]
 fn observing_finds_the_cold_pages_and_moves_none() {
     let (_swap, db) = (Zram::new(256), Cgroup::new("db"));
     let mut process = db.hotset("20");

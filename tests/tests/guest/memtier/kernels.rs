@@ -9,7 +9,7 @@ use trimtab_tests::memtier::{DAMON_STAT, KDAMONDS, Zram, config};
 use super::{await_words, damon_is_as_found, mib, status};
 use crate::assert_near;
 
-#[test]
+#[test(KERNELS)]
 fn cold_pages_of_every_kind_go_to_swap_as_processes_come_and_go() {
     let (_swap, db) = (Zram::new(256), Cgroup::new("db"));
     write("/proc/sys/vm/nr_hugepages", "2");
@@ -44,7 +44,7 @@ fn cold_pages_of_every_kind_go_to_swap_as_processes_come_and_go() {
     write("/proc/sys/vm/nr_hugepages", "0");
 }
 
-#[test]
+#[test(KERNELS)]
 fn cold_pages_go_to_a_node_of_drams_own_tier_and_hot_ones_come_back() {
     write("/proc/sys/kernel/numa_balancing", "0");
     assert_eq!(read("/sys/devices/virtual/memory_tiering/memory_tier4/nodelist"), "0-1");
@@ -76,7 +76,7 @@ fn cold_pages_go_to_a_node_of_drams_own_tier_and_hot_ones_come_back() {
     daemon.stop();
 }
 
-#[test]
+#[test(KERNELS)]
 fn another_user_of_damon_is_named_and_left_alone_and_so_is_a_missing_tier() {
     let run = |slow: &str| {
         write(CONFIG, &config(slow, ""));

@@ -10,7 +10,7 @@ use trimtab_tests::memtier::{Zram, config};
 use super::{await_words, damon_is_as_found, mib, status};
 use crate::assert_near;
 
-#[test]
+#[test(TIERED)]
 fn the_guard_stops_demotions_and_brings_pages_back_when_the_target_refaults() {
     let (_swap, db) = (Zram::new(256), Cgroup::new("db"));
     let mut process = db.hotset("50 --stray");
@@ -29,7 +29,7 @@ fn the_guard_stops_demotions_and_brings_pages_back_when_the_target_refaults() {
     daemon.stop();
 }
 
-#[test]
+#[test(TIERED)]
 fn a_full_tier_harms_nothing_and_moves_keep_to_the_rate() {
     let (_swap, db) = (Zram::new(24), Cgroup::new("db"));
     let process = db.hotset("40");
@@ -61,7 +61,7 @@ fn a_full_tier_harms_nothing_and_moves_keep_to_the_rate() {
     daemon.stop();
 }
 
-#[test]
+#[test(TIERED)]
 fn damon_is_given_back_when_the_daemon_hangs_or_dies_and_a_lost_policy_moves_nothing() {
     let (_swap, db) = (Zram::new(256), Cgroup::new("db"));
     let mut process = db.hotset("10");
@@ -82,7 +82,7 @@ fn damon_is_given_back_when_the_daemon_hangs_or_dies_and_a_lost_policy_moves_not
     sh("trimtab restore").ok();
 }
 
-#[test]
+#[test(TIERED)]
 fn all_three_subsystems_run_on_one_cgroup() {
     let (_swap, db) = (Zram::new(256), Cgroup::new("db"));
     let mut process = db.hotset("60");

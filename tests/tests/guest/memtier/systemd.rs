@@ -6,7 +6,7 @@ use trimtab_tests::memtier::config;
 
 use super::damon_is_as_found;
 
-#[test]
+#[test(SYSTEMD)]
 fn the_unit_may_tier_another_users_process_to_a_swap_file() {
     sh("fallocate -l 128M /swap && chmod 600 /swap && mkswap -q /swap && swapon /swap").ok();
     let db = Cgroup::new("db");

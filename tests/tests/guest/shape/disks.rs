@@ -11,7 +11,7 @@ use crate::{assert_near, metrics};
 
 const DISK: &str = NullDisk::PATH;
 
-#[test]
+#[test(DEVICES)]
 fn a_device_with_less_than_is_stated_costs_the_greedy_flow_and_low_demand_does_not() {
     // The greedy flow can hold every tag, so the other waits with nothing in flight.
     let (_disk, [db, backup]) = (NullDisk::with_tags(64, 64), ["db", "backup"].map(tenant));
@@ -31,7 +31,7 @@ fn a_device_with_less_than_is_stated_costs_the_greedy_flow_and_low_demand_does_n
     daemon.stop();
 }
 
-#[test]
+#[test(DEVICES)]
 fn a_request_that_the_kernel_splits_is_one_operation() {
     let (_disk, db) = (NullDisk::new(64), tenant("db"));
     write("/sys/block/nullb0/queue/max_sectors_kb", "4");
@@ -44,7 +44,7 @@ fn a_request_that_the_kernel_splits_is_one_operation() {
     daemon.stop();
 }
 
-#[test]
+#[test(DEVICES)]
 fn credit_commitments_and_costly_requests_keep_to_their_classes() {
     let (_disk, [a, b, c]) = (NullDisk::new(64), ["a", "b", "c"].map(tenant));
     let start =
@@ -76,7 +76,7 @@ fn credit_commitments_and_costly_requests_keep_to_their_classes() {
     daemon.stop();
 }
 
-#[test]
+#[test(DEVICES)]
 fn flows_come_and_go_without_touching_the_rest_and_show_in_every_tool() {
     let (disk, [db, late]) = (NullDisk::new(64), ["db", "late"].map(tenant));
     let base = format!(
@@ -123,7 +123,7 @@ fn flows_come_and_go_without_touching_the_rest_and_show_in_every_tool() {
     daemon.stop();
 }
 
-#[test]
+#[test(DEVICES)]
 fn a_wrong_policy_a_dead_daemon_and_an_operator_each_leave_sane_limits() {
     let (disk, [db, backup]) = (NullDisk::new(64), ["db", "backup"].map(tenant));
     let flows = flow("db", DISK, "iops = 1280") + &flow("backup", DISK, GREEDY);
@@ -159,7 +159,7 @@ fn a_wrong_policy_a_dead_daemon_and_an_operator_each_leave_sane_limits() {
     sh("trimtab restore").ok();
 }
 
-#[test]
+#[test(DEVICES)]
 fn partitions_volumes_and_buffered_writes_hold_the_rate_or_say_that_they_do_not() {
     let (disk, db) = (NullDisk::new(64), tenant("db"));
     sh("echo , | sfdisk -q /dev/nullb0 && modprobe dm_mod").ok();
@@ -179,8 +179,14 @@ fn partitions_volumes_and_buffered_writes_hold_the_rate_or_say_that_they_do_not(
     let writer = Process::spawn(
         &db.enter("dd if=/dev/zero of=/mnt/file bs=1M count=10 conv=fsync status=none"),
     );
-    wait_until("writeback to begin", || disk.bytes() > before + 100e3);
-    await_rates([2.0 * 1048576.0], 0.15, || [disk.bytes()]);
+    // Writeback comes in lumps of a second's worth, so the time runs from one lump to a later one.
+    let written = |mib: f64| {
+        wait_until("writeback", || disk.bytes() > before + mib * 1048576.0);
+        (disk.bytes() / 1048576.0, std::time::Instant::now())
+    };
+    let ((first, began), (last, ended)) = (written(2.5), written(8.5));
+    let rate = (last - first) / (ended - began).as_secs_f64();
+    assert!((rate - 2.0).abs() <= 0.15 * 2.0, "{rate} MiB a second");
     drop(writer);
     sh("umount /mnt").ok();
 

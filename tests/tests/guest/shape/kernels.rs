@@ -6,7 +6,7 @@ use trimtab_tests::shape::{Link, NullDisk, flow, tenant};
 
 use super::{GREEDY, await_rates};
 
-#[test]
+#[test(KERNELS)]
 fn a_disks_promise_holds_beside_a_greedy_flow_which_gets_all_that_is_idle() {
     let (_disk, [db, backup]) = (NullDisk::new(64), ["db", "backup"].map(tenant));
     let flows = flow("db", NullDisk::PATH, "iops = 1200") + &flow("backup", NullDisk::PATH, GREEDY);
@@ -21,7 +21,7 @@ fn a_disks_promise_holds_beside_a_greedy_flow_which_gets_all_that_is_idle() {
     wait_until("the greedy flow to crowd it out", || rates(0.5, reads)[0] < 900.0);
 }
 
-#[test]
+#[test(KERNELS)]
 fn a_links_promise_holds_beside_a_greedy_flow_which_gets_all_that_is_idle() {
     let (_link, [db, backup]) = (Link::new(1), ["db", "backup"].map(tenant));
     let flows = flow("db", "out", "rate = '28Mbit'") + &flow("backup", "out", GREEDY);

@@ -11,7 +11,7 @@ fn qdiscs() -> String {
     sh("tc qdisc show dev out").ok()
 }
 
-#[test]
+#[test(DEVICES)]
 fn an_operators_qdisc_and_filters_go_on_working_or_the_flow_is_refused() {
     let (_link, db) = (Link::new(1), tenant("db"));
     let config = Link::STATED.to_owned() + &flow("db", "out", "rate = '8Mbit'");
@@ -29,7 +29,7 @@ fn an_operators_qdisc_and_filters_go_on_working_or_the_flow_is_refused() {
     assert_eq!(qdiscs(), before);
 }
 
-#[test]
+#[test(DEVICES)]
 fn each_transmit_queue_gets_an_fq_whether_or_not_the_interface_is_up() {
     let db = tenant("db");
     let config = Link::STATED.to_owned() + &flow("db", "out", "rate = '8Mbit'");
@@ -58,7 +58,7 @@ fn each_transmit_queue_gets_an_fq_whether_or_not_the_interface_is_up() {
     daemon.stop();
 }
 
-#[test]
+#[test(DEVICES)]
 fn an_interface_that_comes_later_is_paced_and_uncovered_paths_are_listed() {
     let db = tenant("db");
     let daemon =

@@ -10,20 +10,23 @@ use trimtab_tests::shape::flow_status;
 
 const GREEDY: &str = "class = 'opportunistic'";
 
-/// Waits until each total grows at its rate, within this part of it, over one second.
+/// Each total grows at its rate, within this part of it. It waits for the rates to come near, and then
+/// one new window of a second decides, so that no lucky window can pass for them.
 #[track_caller]
 fn await_rates<const N: usize>(expected: [f64; N], part: f64, totals: impl Fn() -> [f64; N]) {
-    let mut seen = Vec::new();
-    for _ in 0..8 {
-        let measured = rates(1.0, &totals);
-        if measured.iter().zip(expected).all(|(rate, goal)| (rate - goal).abs() <= part * goal) {
-            return;
-        }
-        seen.push(measured);
-    }
-    panic!(
-        "the rates never came to {expected:?}: {seen:.1?}\n{:#}",
-        trimtab_tests::shape::status()
+    let within = |measured: [f64; N], part: f64| {
+        measured.iter().zip(expected).all(|(rate, goal)| (rate - goal).abs() <= part * goal)
+    };
+    let (mut seen, status) = (Vec::new(), trimtab_tests::shape::status);
+    let mut settling =
+        (0..12).map(|_| rates(0.5, &totals)).inspect(|measured| seen.push(*measured));
+    let settled = settling.any(|measured| within(measured, 2.0 * part));
+    assert!(settled, "the rates never came near {expected:?}: {seen:.1?}\n{:#}", status());
+    let measured = rates(1.0, &totals);
+    assert!(
+        within(measured, part),
+        "after {seen:.1?}, {measured:.1?} is not {expected:?}\n{:#}",
+        status()
     );
 }
 

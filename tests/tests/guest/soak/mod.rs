@@ -62,12 +62,12 @@ fn soak(linked: bool) {
     world.finish();
 }
 
-#[test]
+#[test(SOAK)]
 fn locally() {
     soak(false);
 }
 
-#[test]
+#[test(SOAK)]
 fn over_the_link() {
     soak(true);
 }

@@ -9,7 +9,7 @@ use trimtab_tests::wake::{Pair, await_hooks, soft_roce, status};
 use super::{count, start};
 use crate::{assert_near, metrics, spin};
 
-#[test]
+#[test(DEVICES)]
 fn a_storm_keeps_to_the_budget_and_to_cpu_max() {
     soft_roce();
     let (storm, daemon) = (Cgroup::new("storm"), start("fair", "params.budget = 10"));
@@ -37,7 +37,7 @@ fn a_storm_keeps_to_the_budget_and_to_cpu_max() {
     daemon.finish();
 }
 
-#[test]
+#[test(DEVICES)]
 fn a_baton_passes_the_cpu_only_where_the_plan_allows_and_it_shows_in_every_tool() {
     let [web, other] = ["web", "other"].map(Cgroup::new);
     let link = format!("params.handoff = 'web'\n[metrics]\n[link]\nregion = 'file:{REGION}'");

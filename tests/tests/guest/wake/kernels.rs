@@ -12,7 +12,7 @@ use crate::spin;
 const PINGPONG: &str = "ibv_rc_pingpong -e -d rxe0 -g 1 -s 64 -n 300";
 
 /// It is first in its boot, since a module cannot always be unloaded.
-#[test]
+#[test(KERNELS)]
 fn a_completions_thread_runs_at_once_from_when_the_modules_appear() {
     let scheduled = Path::new("/sys/kernel/sched_ext").exists();
     let daemon = if scheduled { start("fair", "") } else { Daemon::with_config("[wake]") };
@@ -46,7 +46,7 @@ fn a_completions_thread_runs_at_once_from_when_the_modules_appear() {
     daemon.finish();
 }
 
-#[test]
+#[test(KERNELS)]
 fn the_kernels_own_queues_are_timed_through_the_tracepoints() {
     soft_roce();
     let daemon = Daemon::with_config("[wake]");

@@ -14,7 +14,7 @@ fn every_completion_is_seen(prefix: &str) {
     }
 }
 
-#[test]
+#[test(DEVICES)]
 fn bursts_and_completions_just_before_rearming_are_seen_with_or_without_the_daemon() {
     soft_roce();
     every_completion_is_seen("");
@@ -42,7 +42,7 @@ fn bursts_and_completions_just_before_rearming_are_seen_with_or_without_the_daem
     sh("test -e /run/trimtab/poll && trimtab restore && test ! -e /run/trimtab/poll").ok();
 }
 
-#[test]
+#[test(DEVICES)]
 fn perftest_runs_with_its_interrupts_unarmed() {
     soft_roce();
     let daemon = start("fair", "policy = 'poll'");

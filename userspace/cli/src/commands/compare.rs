@@ -10,14 +10,16 @@ use indicatif::{ProgressBar, ProgressStyle};
 use rustix::process::{Pid, Signal};
 use serde::Serialize;
 use serde_json::json;
-use trimtab_host::probe;
+use trimtab_machinery::probe;
 
-use crate::Catalogue;
 use crate::args::Compare;
-use crate::choice::{Choice, Setting};
-use crate::control::{self, Request};
-use crate::status::Status;
-use crate::text::{Table, report};
+use trimtab_daemon::Catalogue;
+use trimtab_daemon::Status;
+use trimtab_subsystem::Home;
+use trimtab_subsystem::choice::{Choice, Setting};
+use trimtab_subsystem::control::{self, Request};
+use trimtab_subsystem::text::{Table, report};
+use trimtab_subsystem_sched::{SchedStatus, Scheduling};
 
 const BASELINE: &str = "kernel";
 const MEASURES: [&str; 3] = ["wall time (s)", "CPU time (s)", "context switches"];
@@ -54,8 +56,10 @@ impl Attached {
 
     /// Whether the policy was in charge the whole time.
     fn held() -> Result<bool> {
-        let sched = control::ask::<Status>(&Request::Status)?.sched.unwrap_or_default();
-        Ok(sched.ejections == 0 && sched.top.stats.fallbacks == 0)
+        let status: Status = control::ask(&Request::Status)?;
+        let undisturbed =
+            |sched: &SchedStatus| sched.ejections == 0 && sched.top.stats.fallbacks == 0;
+        Ok(status.of::<Scheduling>().is_some_and(undisturbed))
     }
 }
 
@@ -104,7 +108,7 @@ fn measure(args: &Compare) -> Result<Vec<f64>> {
         .stdin(Stdio::null())
         .stdout(writer.try_clone()?)
         .stderr(writer);
-    if let Some((user, group)) = super::invoking_user() {
+    if let Some((user, group)) = super::sudo::invoking_user() {
         command.uid(user).gid(group);
     }
     let (before, began) = (children_usage(), Instant::now());
@@ -200,7 +204,7 @@ pub fn run(args: &Compare, json: bool, catalogue: Catalogue) -> Result<()> {
         Choice::new(words.first().unwrap_or(&""), &settings)?.engine(catalogue.sched)?;
         contenders.push(words);
     }
-    probe::require("sched")?;
+    trimtab_daemon::doctor::require(Scheduling::NAME)?;
     ensure!(
         probe::attached_scheduler().is_none(),
         "Trimtab is running, and the comparison needs the kernel's scheduler too; stop it first"

@@ -15,7 +15,7 @@ use trimtab_policy::{Table, Value, did_you_mean};
 
 use crate::args::Loader;
 use crate::scx::LoaderMode;
-use crate::text::report;
+use trimtab_subsystem::text::report;
 
 /// Those of scx_loader 1.1.3.
 const NAMES: &[&str] = &[
@@ -142,7 +142,7 @@ fn lend(name: &str) -> Result<()> {
          BindReadOnlyPaths={STATE}/etc:{CONFIG_FOLDER}\n\
          ReadWritePaths=-{}\n",
         trimtab.display(),
-        crate::control::FOLDER,
+        trimtab_subsystem::control::FOLDER,
     );
     fs::write(DROP_IN, drop_in)?;
     restart()

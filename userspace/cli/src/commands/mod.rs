@@ -3,32 +3,52 @@
 mod compare;
 mod loader;
 mod record;
+mod sudo;
 mod top;
 
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
-use clap::CommandFactory;
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Subcommand};
 use serde_json::json;
-use trimtab_host::cgroups::Cgroup;
-use trimtab_host::probe;
-use trimtab_policy::{Entry, Param, Span, Subsystem};
+use trimtab_machinery::cgroups::Cgroup;
+use trimtab_policy::{Param, Span};
 
-use crate::Catalogue;
-use crate::args::{Cli, Command};
-use crate::choice::Choice;
-use crate::config::Config;
-use crate::control::{self, Request};
-use crate::daemon::{self, Daemon, Mode, Note};
-use crate::status::Status;
-use crate::text::{self, Table, plain, report};
+use crate::args::{self, Cli, Command, Run};
+use trimtab_daemon::Status;
+use trimtab_daemon::{Catalogue, Config, DEFAULT, Daemon, SUBSYSTEMS, Source, Visitor, doctor};
+use trimtab_subsystem::choice::Choice;
+use trimtab_subsystem::control::{self, Note, Request};
+use trimtab_subsystem::text::{self, Table, plain, report};
+use trimtab_subsystem::{Home, Mode, Policies};
 
-pub fn run(Cli { command, json }: Cli, catalogue: Catalogue) -> Result<()> {
+/// Runs the command if it is a subsystem's own.
+struct Dispatcher<'a>(&'a ArgMatches, Option<Result<()>>);
+
+impl Visitor for Dispatcher<'_> {
+    fn visit<H: Home>(&mut self, _: Policies<H>) {
+        if self.0.subcommand_name().is_some_and(H::Command::has_subcommand) {
+            let command = H::Command::from_arg_matches(self.0).map_err(Into::into);
+            self.1 = Some(command.and_then(|command| H::run(command, self.0.get_flag("json"))));
+        }
+    }
+}
+
+pub fn run(matches: &ArgMatches, catalogue: Catalogue) -> Result<()> {
+    if let Some(result) = catalogue.each(Dispatcher(matches, None)).1 {
+        return result;
+    }
+    let Cli { command, json } = Cli::from_arg_matches(matches)?;
     match command {
-        Command::Run(run) => {
-            crate::start_logging(run.verbose);
-            let mode = if run.observe { Mode::Observe } else { Mode::Enforce };
-            Daemon::start(run, mode, catalogue)?.serve()
+        Command::Run(Run { config, sched, set, link, observe, verbose }) => {
+            crate::logging::start(verbose);
+            let mode = if observe { Mode::Observe } else { Mode::Enforce };
+            Daemon::start(
+                Source { file: config, policy: sched, settings: set, link },
+                mode,
+                catalogue,
+            )?
+            .serve()
         }
         Command::Status => status(json),
         Command::Swap { subsystem, policy, params, enclave } => {
@@ -52,20 +72,18 @@ pub fn run(Cli { command, json }: Cli, catalogue: Catalogue) -> Result<()> {
         Command::Policies => policies(json, catalogue),
         Command::Top { interval, once } => top::run(interval, once, json),
         Command::Why { cgroup } => why(cgroup, json),
-        Command::Heatmap { cgroup, pid } => crate::memtier::heatmap::run(cgroup, pid, json),
         Command::Record(args) => record::record(&args, json),
         Command::Replay(args) => record::replay(&args, json, catalogue),
-        Command::Profile(args) => crate::shape::profile::run(&args, json),
         Command::Compare(args) => compare::run(&args, json, catalogue),
         Command::Loader(command) => loader::run(&command, json),
-        Command::Restore => daemon::remove_leftovers().and_then(|settings| {
+        Command::Restore => trimtab_daemon::restore().and_then(|settings| {
             report(json, &json!({ "restored": true, "settings": settings }), || {
                 format!("settings put back: {settings}; nothing of Trimtab's is left")
             })
         }),
         Command::Guard { journal, owner } => {
-            crate::start_logging(false);
-            trimtab_host::journal::guard(&journal, owner);
+            crate::logging::start(false);
+            trimtab_machinery::journal::guard(&journal, owner);
             Ok(())
         }
         Command::Generate { folder } => generate(&folder),
@@ -75,8 +93,7 @@ pub fn run(Cli { command, json }: Cli, catalogue: Catalogue) -> Result<()> {
 fn status(json: bool) -> Result<()> {
     let status: Status = control::ask(&Request::Status)?;
     report(json, &status, || {
-        let summaries: Vec<String> =
-            status.reports().iter().map(|report| report.summary()).collect();
+        let summaries = status.summaries();
         if summaries.is_empty() {
             "the daemon runs, with every subsystem off".to_owned()
         } else {
@@ -92,7 +109,7 @@ fn check(file: &Path, live: bool, json: bool, catalogue: Catalogue) -> Result<()
     let (mut value, mut normal) = (serde_json::to_value(&config)?, toml::to_string(&config)?);
     if live {
         let (root, mut matches) = (Cgroup::root()?, Vec::new());
-        for (place, pattern) in config.patterns(catalogue)? {
+        for (place, pattern) in config.patterns()? {
             let mut paths: Vec<String> = root
                 .matching(&pattern)
                 .into_iter()
@@ -112,12 +129,12 @@ fn check(file: &Path, live: bool, json: bool, catalogue: Catalogue) -> Result<()
 }
 
 fn doctor(json: bool) -> Result<()> {
-    let findings = probe::examine();
+    let findings = doctor::examine();
     let can_run = |name: &&str| {
         findings.iter().all(|finding| finding.ok || !finding.needed_by.contains(name))
     };
     let (ready, able): (_, Vec<&str>) =
-        (can_run(&"sched"), probe::SUBSYSTEMS.iter().copied().filter(can_run).collect());
+        (can_run(&DEFAULT), SUBSYSTEMS.iter().copied().filter(can_run).collect());
     report(json, &json!({ "ready": ready, "subsystems": able, "findings": findings }), || {
         let mut table = Table::default();
         for finding in &findings {
@@ -154,22 +171,18 @@ struct Listing {
 }
 
 fn listings(catalogue: Catalogue) -> Result<Vec<Listing>> {
-    fn list<S: Subsystem>(entries: &[Entry<S>]) -> impl Iterator<Item = Result<Listing>> {
-        entries.iter().enumerate().map(|(index, entry)| {
-            let params = entry.params(&trimtab_policy::Table::new())?;
-            Ok(Listing {
-                subsystem: S::NAME,
-                name: entry.name,
-                default: index == 0,
-                purpose: entry.purpose,
-                params,
-            })
-        })
+    struct Lister(Vec<Result<Listing>>);
+
+    impl Visitor for Lister {
+        fn visit<H: Home>(&mut self, policies: Policies<H>) {
+            self.0.extend(policies.iter().enumerate().map(|(index, entry)| {
+                let (name, purpose, params) =
+                    (entry.name, entry.purpose, entry.params(&Default::default())?);
+                Ok(Listing { subsystem: H::NAME, name, default: index == 0, purpose, params })
+            }));
+        }
     }
-    (list(catalogue.sched).chain(list(catalogue.limits)).chain(list(catalogue.memtier)))
-        .chain(list(catalogue.wake))
-        .chain(list(catalogue.shape))
-        .collect()
+    catalogue.each(Lister(Vec::new())).0.into_iter().collect()
 }
 
 fn policies(json: bool, catalogue: Catalogue) -> Result<()> {
@@ -213,18 +226,12 @@ fn generate(folder: &Path) -> Result<()> {
     use clap_complete::Shell::{Bash, Fish, Zsh};
 
     std::fs::create_dir_all(folder)?;
-    for mut command in [Cli::command(), crate::scx::Cli::command()] {
+    for mut command in [args::command(), crate::scx::Cli::command()] {
         let name = command.get_name().to_owned();
         for shell in [Bash, Zsh, Fish] {
             clap_complete::generate_to(shell, &mut command, &name, folder)?;
         }
     }
-    clap_mangen::generate_to(Cli::command(), folder)?;
+    clap_mangen::generate_to(args::command(), folder)?;
     Ok(clap_mangen::generate_to(crate::scx::Cli::command(), folder)?)
-}
-
-/// The user who called sudo, if that is how we came to be root.
-fn invoking_user() -> Option<(u32, u32)> {
-    let id = |name: &str| std::env::var(name).ok()?.parse().ok();
-    id("SUDO_UID").zip(id("SUDO_GID")).filter(|_| rustix::process::geteuid().is_root())
 }

@@ -10,28 +10,25 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use trimtab_engine::recording::{self, Header};
-use trimtab_policy::limits::Limits;
-use trimtab_policy::memtier::Memtier;
-use trimtab_policy::sched::Sched;
-use trimtab_policy::shape::Shape;
-use trimtab_policy::wake::Wake;
 use trimtab_policy::{Entry, Span, Subsystem};
+use trimtab_subsystem::{Home, Policies};
 
-use crate::Catalogue;
 use crate::args::{Record, Replay};
-use crate::choice::Choice;
-use crate::control::{self, Request};
-use crate::text::{self, Table, report, rough};
+use trimtab_daemon::{Catalogue, Visitor};
+use trimtab_subsystem::choice::Choice;
+use trimtab_subsystem::control::{self, Request};
+use trimtab_subsystem::text::{self, Table, report, rough};
 
 pub fn record(args: &Record, json: bool) -> Result<()> {
     let name = args.file.display();
     let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?;
     let mut file = File::create_new(&args.file).with_context(|| format!("cannot make {name}"))?;
-    if let Some((user, group)) = super::invoking_user() {
+    if let Some((user, group)) = super::sudo::invoking_user() {
         // The file is of as much use if it stays root's.
         let _ = std::os::unix::fs::fchown(&file, Some(user), Some(group));
     }
-    let request = Request::Record { subsystem: args.subsystem, enclave: args.enclave.clone() };
+    let request =
+        Request::Record { subsystem: args.subsystem.clone(), enclave: args.enclave.clone() };
     let ((), mut stream) =
         control::open(&request).inspect_err(|_| _ = std::fs::remove_file(&args.file))?;
 
@@ -68,13 +65,26 @@ pub fn replay(args: &Replay, json: bool, catalogue: Catalogue) -> Result<()> {
     let cannot = || format!("cannot replay {}", args.file.display());
     let mut reader = BufReader::new(File::open(&args.file).with_context(cannot)?);
     let header = Header::read(&mut reader).with_context(cannot)?;
-    match header.subsystem.as_str() {
-        Sched::NAME => replay_as(catalogue.sched, &header, &mut reader, args, json),
-        Limits::NAME => replay_as(catalogue.limits, &header, &mut reader, args, json),
-        Memtier::NAME => replay_as(catalogue.memtier, &header, &mut reader, args, json),
-        Wake::NAME => replay_as(catalogue.wake, &header, &mut reader, args, json),
-        Shape::NAME => replay_as(catalogue.shape, &header, &mut reader, args, json),
-        other => bail!("{}: this Trimtab has no subsystem `{other}`", cannot()),
+    let replayer = Replayer { header: &header, reader, args, json, result: None };
+    let unknown = || bail!("{}: this Trimtab has no subsystem `{}`", cannot(), header.subsystem);
+    catalogue.each(replayer).result.unwrap_or_else(unknown)
+}
+
+/// Replays as the subsystem that the header names.
+struct Replayer<'a> {
+    header: &'a Header,
+    reader: BufReader<File>,
+    args: &'a Replay,
+    json: bool,
+    result: Option<Result<()>>,
+}
+
+impl Visitor for Replayer<'_> {
+    fn visit<H: Home>(&mut self, policies: Policies<H>) {
+        if self.header.subsystem == H::NAME {
+            self.result =
+                Some(replay_as(policies, self.header, &mut self.reader, self.args, self.json));
+        }
     }
 }
 

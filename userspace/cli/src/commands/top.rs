@@ -7,18 +7,19 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
+use crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use ratatui::layout::{Constraint, Layout};
 use ratatui::style::Stylize;
 use ratatui::widgets::{self, Block, Padding, Row};
 use ratatui::{DefaultTerminal, Frame};
-use trimtab_host::cgroups::Cgroup;
-use trimtab_host::now;
+use trimtab_machinery::cgroups::Cgroup;
+use trimtab_machinery::now;
 use trimtab_policy::{Span, Time};
 
-use crate::control::{self, Request};
-use crate::status::{Pane, Status};
-use crate::text::{self, Table, plain};
+use trimtab_daemon::Status;
+use trimtab_subsystem::control::{self, Request};
+use trimtab_subsystem::report::Pane;
+use trimtab_subsystem::text::{self, Table, plain};
 
 const CGROUPS_SHOWN: usize = 60;
 const PATH_WIDTH: usize = 56;
@@ -42,8 +43,7 @@ impl Sampler {
     fn panes(&mut self) -> Result<Vec<Pane>> {
         let status: Status = control::ask(&Request::Status)?;
         let window = now() - std::mem::replace(&mut self.at, now());
-        let mut panes: Vec<Pane> =
-            status.reports().iter().map(|report| report.pane(&self.status, window)).collect();
+        let mut panes = status.panes(&self.status, window);
         panes.push(self.cgroups(window));
         self.status = status;
         Ok(panes)

@@ -12,11 +12,11 @@ use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
-use crate::Catalogue;
-use crate::args::Run;
-use crate::choice::{Choice, Setting};
-use crate::control::{self, NotRunning, Request};
-use crate::daemon::{Daemon, Mode};
+use trimtab_daemon::Catalogue;
+use trimtab_daemon::{Daemon, Source};
+use trimtab_subsystem::Mode;
+use trimtab_subsystem::choice::{Choice, Setting};
+use trimtab_subsystem::control::{self, NotRunning, Request};
 
 /// The modes of scx_loader.
 #[derive(Debug, Clone, Copy, ValueEnum)]
@@ -90,7 +90,7 @@ pub fn run(cli: &Cli, catalogue: Catalogue) -> Result<()> {
     if cli.help_stats {
         return stats::describe();
     }
-    crate::start_logging(cli.verbose);
+    crate::logging::start(cli.verbose);
     let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM, SIGHUP])?;
     if let Some(interval) = cli.monitor {
         std::thread::spawn(move || {
@@ -105,15 +105,10 @@ pub fn run(cli: &Cli, catalogue: Catalogue) -> Result<()> {
         presets.iter().filter_map(|preset| preset.parse().ok()).chain(cli.set.clone()).collect();
     match control::open::<u64>(&Request::Borrow { choice: Choice::new(policy, &set)? }) {
         Err(error) if error.is::<NotRunning>() || !rustix::process::geteuid().is_root() => {
-            let run = Run {
-                config: Some("/dev/null".into()),
-                sched: Some(policy.to_owned()),
-                set,
-                ..Run::default()
-            };
-            let daemon = Daemon::start(run, Mode::Scx, catalogue)?;
-            let desk = daemon.desk();
-            let _server = stats::serve(Arc::new(move || desk.status()), cli.stats);
+            let (file, policy) = (Some("/dev/null".into()), Some(policy.to_owned()));
+            let source = Source { file, policy, settings: set, link: None };
+            let daemon = Daemon::start(source, Mode::Scx, catalogue)?;
+            let _server = stats::serve(Arc::new(daemon.monitor()), cli.stats);
             if signals.pending().next().is_some() { Ok(()) } else { daemon.serve() }
         }
         Err(error) => Err(error),

@@ -8,8 +8,9 @@ use scx_stats::prelude::*;
 use scx_stats_derive::Stats;
 use serde::{Deserialize, Serialize};
 
-use crate::status::Status;
-use crate::text;
+use trimtab_daemon::Status;
+use trimtab_subsystem::text;
+use trimtab_subsystem_sched::{SchedStatus, Scheduling};
 
 type Source = Arc<dyn Fn() -> Result<Status> + Send + Sync>;
 
@@ -35,11 +36,9 @@ struct Metrics {
 
 impl Metrics {
     fn between(earlier: &Status, later: &Status) -> Self {
-        let (before, now) =
-            (earlier.sched.clone().unwrap_or_default(), later.sched.clone().unwrap_or_default());
-        let grown = |count: fn(&crate::sched::SchedStatus) -> u64| {
-            count(&now).saturating_sub(count(&before))
-        };
+        let [before, now] =
+            [earlier, later].map(|it| it.of::<Scheduling>().cloned().unwrap_or_default());
+        let grown = |count: fn(&SchedStatus) -> u64| count(&now).saturating_sub(count(&before));
         Self {
             policy: now.top.policy.clone(),
             plan_dispatches: grown(|sched| sched.counters.plan_dispatches),

@@ -1,0 +1,72 @@
+//! The machines that tests can ask for, and the kernels on which each is booted.
+//!
+//! All but three count instructions, so that a deadline of 20 ms means there what it does on a real host.
+
+/// The part that `make test` runs. `make test-more` runs the others.
+pub const MAIN: &str = "main";
+
+pub struct Boot {
+    pub name: &'static str,
+    /// Each a kernel, with the part to which that boot belongs.
+    pub runs: &'static [(&'static str, &'static str)],
+    /// Options of scripts/guest.sh.
+    pub machine: &'static [&'static str],
+    /// What scripts/test-files.sh must add for it.
+    pub files: &'static str,
+}
+
+/// Page-table isolation has the emulator flush its TLB at each system call, and retpolines slow its
+/// jumps. A boot keeps those mitigations unless it has this.
+const QUICK: &str = "--append pti=off --append spectre_v2=off";
+/// One CPU at 1 ns an instruction, as in the benchmarks.
+const EXACT: &str = "--icount";
+/// Half as much to emulate for each second. Several CPUs take turns, and share that speed.
+const COUNTED: &str = "--icount --instruction-ns 2";
+const SMALL_NODE: &str = "--node 1920M,cpus=0 --node 128M";
+
+macro_rules! boots {
+    ($($(#[$doc:meta])* $name:ident: $runs:expr, $machine:expr $(, $files:literal)?;)+) => {
+        $($(#[$doc])* pub static $name: Boot = {
+            assert!(!$runs.is_empty(), "a boot needs a kernel");
+            Boot { name: stringify!($name), runs: &$runs, machine: &$machine, files: concat!($($files)?) }
+        };)+
+
+        /// The longest come first, so that the last to finish is a short one.
+        pub static ALL: &[&Boot] = &[$(&$name,)+];
+    };
+}
+
+boots! {
+    /// Under random faults. Its CPUs really run at once.
+    SOAK: [("6.18", "soak")], ["--cpus 3 --device virtio-rng-pci,max-bytes=256,period=100"];
+    /// For bounds in microseconds.
+    ONE: [("6.18", MAIN)], [EXACT, QUICK];
+    /// For limits.
+    BUDGETS: [("6.18", MAIN)], [EXACT, QUICK];
+    /// For shaping and wake-ups.
+    DEVICES: [("6.18", MAIN)], [EXACT, QUICK];
+    /// With a second node that has no CPU.
+    TIERED: [("6.18", MAIN)], [EXACT, QUICK, SMALL_NODE];
+    /// The same, for each subsystem's main job.
+    KERNELS: [("6.18", MAIN), ("6.12", "kernels"), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK, SMALL_NODE];
+    /// With a device that interrupts.
+    TWO: [("6.18", MAIN)], [COUNTED, QUICK, "--cpus 2 --device virtio-rng-pci,max-bytes=64,period=10"];
+    /// For what the kernels do differently with cgroups.
+    CGROUPS: [("6.18", MAIN), ("6.16", "kernels"), ("newest", "kernels")], [COUNTED, QUICK, "--cpus 2"];
+    FOUR: [("6.18", MAIN)], [COUNTED, QUICK, "--cpus 4"];
+    /// The same on the other kernels.
+    FOUR_MORE: [("6.16", "kernels"), ("newest", "kernels")], [COUNTED, QUICK, "--cpus 4"];
+    /// Two NUMA nodes, each a socket with one core of two CPUs.
+    NUMA: [("6.18", MAIN)], [COUNTED, QUICK, "--cpus 4,sockets=2,threads=2 --node 1G,cpus=0-1 --node 1G,cpus=2-3"];
+    /// Every kernel with sched_ext, at its defaults.
+    STOCK: [("6.16", MAIN), ("6.18", MAIN), ("newest", MAIN)], [COUNTED];
+    NO_SCHED_EXT: [("6.12", MAIN)], [COUNTED, QUICK];
+    /// Four CPUs that really run at once. Any of them can lose its host CPU for longer than a deadline.
+    RACING: [("6.18", MAIN)], [QUICK, "--cpus 4"];
+    LARGE: [("6.18", MAIN)], [COUNTED, QUICK, "--cpus 2,maxcpus=512,sockets=256,cores=2"];
+    SYSTEMD: [("6.18", "packages")], [COUNTED, QUICK, "--cpus 2 --systemd"], "packages";
+    LOADER: [("6.18", "loader")], [COUNTED, QUICK, "--cpus 2 --systemd"], "packages loader";
+    CARGO: [("6.18", "cargo")], [COUNTED, QUICK, "--cpus 2"], "cargo";
+    /// Beside an aarch64 guest, so in real time.
+    CARD: [("6.18", "card")], [QUICK, "--cpus 1 --card"];
+}

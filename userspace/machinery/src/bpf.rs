@@ -1,0 +1,110 @@
+//! What every subsystem does with its BPF object: opening, calling, pinning.
+
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::{Arc, Mutex};
+use std::{fs, io, path::Path};
+
+use libbpf_rs::{
+    MapCore, MapMut, OpenObject, PrintLevel, RingBuffer, RingBufferBuilder, libbpf_sys,
+};
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::{PIN_DIR, lock};
+
+/// The word that a skeleton borrows for as long as it lives. libbpf's warnings go to the log.
+pub fn storage() -> &'static mut MaybeUninit<OpenObject> {
+    libbpf_rs::set_print(Some((PrintLevel::Warn, |_, line| tracing::warn!("{}", line.trim_end()))));
+    Box::leak(Box::new(MaybeUninit::uninit()))
+}
+
+/// Runs a program of the `syscall` kind, which returns a number or a negative errno.
+pub fn call(program: impl AsFd, mut args: impl IntoBytes + FromBytes) -> io::Result<u32> {
+    let args = args.as_mut_bytes();
+    let mut options = libbpf_sys::bpf_test_run_opts {
+        sz: size_of::<libbpf_sys::bpf_test_run_opts>() as _,
+        ctx_in: args.as_mut_ptr().cast(),
+        ctx_size_in: args.len() as u32,
+        ..Default::default()
+    };
+    let program = program.as_fd().as_raw_fd();
+    // SAFETY: the options are valid, and the kernel reads and writes only within `args`.
+    let status = unsafe { libbpf_sys::bpf_prog_test_run_opts(program, &raw mut options) };
+    match if status < 0 { status } else { options.retval as i32 } {
+        errno @ ..0 => Err(io::Error::from_raw_os_error(-errno)),
+        value => Ok(value as u32),
+    }
+}
+
+/// A ring buffer whose records are all of one type.
+pub struct Records<T> {
+    ring: RingBuffer<'static>,
+    read: Arc<Mutex<Vec<T>>>,
+}
+
+impl<T: FromBytes + Send + 'static> Records<T> {
+    /// Opens the ring.
+    pub fn new(map: &dyn MapCore) -> libbpf_rs::Result<Self> {
+        let read = Arc::<Mutex<Vec<T>>>::default();
+        let (inbox, mut ring) = (Arc::clone(&read), RingBufferBuilder::new());
+        ring.add(map, move |bytes: &[u8]| {
+            lock(&inbox).extend(T::read_from_bytes(bytes).ok());
+            0
+        })?;
+        Ok(Self { ring: ring.build()?, read })
+    }
+
+    /// Those since the last call.
+    pub fn take(&self) -> Vec<T> {
+        self.ring.consume_raw();
+        std::mem::take(&mut lock(&self.read))
+    }
+
+    /// The same, for a ring that busy CPUs could fill as fast as it is read.
+    pub fn take_at_most(&self, count: usize) -> Vec<T> {
+        self.ring.consume_raw_n(count);
+        std::mem::take(&mut lock(&self.read))
+    }
+}
+
+/// Text up to the first NUL, from a C array.
+pub fn c_text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes.split(|byte| *byte == 0).next().unwrap_or_default()).into_owned()
+}
+
+/// One subsystem's pinned maps, whose names begin with its own. Dropping it removes them.
+pub struct Pins(&'static str);
+
+impl Pins {
+    /// Replaces any that a dead daemon left. A failure costs only bpftool's convenience.
+    pub fn new<'a, 'b: 'a>(
+        subsystem: &'static str,
+        maps: impl IntoIterator<Item = &'a mut MapMut<'b>>,
+    ) -> Self {
+        remove_pins(subsystem);
+        let pinned = fs::create_dir_all(PIN_DIR).map_err(Into::into).and_then(|()| {
+            maps.into_iter().try_for_each(|map| map.pin(Path::new(PIN_DIR).join(map.name())))
+        });
+        if let Err(error) = pinned {
+            tracing::warn!(
+                "cannot pin maps under {PIN_DIR}, so bpftool must find them by name: {error}"
+            );
+        }
+        Self(subsystem)
+    }
+}
+
+impl Drop for Pins {
+    fn drop(&mut self) {
+        remove_pins(self.0);
+    }
+}
+
+/// Removes the pins whose names begin so, and their folder if that leaves it empty.
+pub fn remove_pins(prefix: &str) {
+    let pins = fs::read_dir(PIN_DIR).into_iter().flatten().flatten();
+    for pin in pins.filter(|pin| pin.file_name().to_string_lossy().starts_with(prefix)) {
+        let _ = fs::remove_file(pin.path());
+    }
+    let _ = fs::remove_dir(PIN_DIR);
+}

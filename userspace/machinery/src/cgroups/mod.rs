@@ -1,0 +1,189 @@
+//! The cgroup v2 tree. It is written only through a journal.
+
+mod follower;
+mod watch;
+
+use std::fs;
+use std::os::unix::fs::{DirEntryExt, MetadataExt};
+use std::path::PathBuf;
+
+use trimtab_policy::Pattern;
+
+pub use watch::Watch;
+
+use crate::journal::Setting;
+use crate::{Error, Result};
+
+/// Where the tree is mounted.
+pub const MOUNT: &str = "/sys/fs/cgroup";
+
+const CGROUP2_MAGIC: u64 = 0x6367_7270;
+
+/// A cgroup at the moment that it was listed.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Cgroup {
+    /// From the root, with no slash at either end. Bytes that are not UTF-8 are replaced.
+    pub path: String,
+    /// Its folder's inode number, which is what BPF knows it by.
+    pub id: u64,
+    folder: PathBuf,
+}
+
+/// A number from a file of keys and values, or 0 if this kernel has no such key.
+pub fn field(text: &str, key: &str) -> u64 {
+    let value = |line: &str| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok();
+    text.lines().find_map(value).unwrap_or(0)
+}
+
+impl Cgroup {
+    /// One of its files, or `None` if the file or the cgroup is gone.
+    pub fn read(&self, file: &str) -> Option<String> {
+        fs::read_to_string(self.folder.join(file)).ok()
+    }
+
+    /// One of its files, for a journal.
+    pub fn setting(&self, file: &str) -> Setting {
+        Setting::new(&self.folder.join(file), Some(self.id))
+    }
+
+    /// Whether a path is its own or a descendant's.
+    pub fn holds(&self, path: &str) -> bool {
+        let rest = path.strip_prefix(&self.path);
+        self.path.is_empty() || rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+    }
+
+    /// The path of a process's cgroup. `process` is its id, or `self`.
+    pub fn path_of(process: &str) -> Option<String> {
+        let lines = fs::read(format!("/proc/{process}/cgroup")).ok()?;
+        String::from_utf8_lossy(&lines)
+            .lines()
+            .find_map(|line| line.strip_prefix("0::/"))
+            .map(str::to_owned)
+    }
+
+    /// The CPU time that it and its descendants have had, in microseconds.
+    pub fn usage_usec(&self) -> Option<u64> {
+        Some(field(&self.read("cpu.stat")?, "usage_usec"))
+    }
+
+    /// Its children.
+    pub fn children(&self) -> impl Iterator<Item = Self> + use<> {
+        let parent = self.path.clone();
+        let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
+        entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(
+            move |entry| {
+                let separator = if parent.is_empty() { "" } else { "/" };
+                let path = format!("{parent}{separator}{}", entry.file_name().to_string_lossy());
+                Self { path, id: entry.ino(), folder: entry.path() }
+            },
+        )
+    }
+
+    /// The one at this path below it.
+    pub fn child(&self, name: &str) -> Option<Self> {
+        let folder = self.folder.join(name);
+        let id = fs::metadata(&folder).ok().filter(fs::Metadata::is_dir)?.ino();
+        Some(Self {
+            path: format!("{}/{name}", self.path).trim_start_matches('/').to_owned(),
+            id,
+            folder,
+        })
+    }
+
+    /// Itself and its ancestors, up to but without the root.
+    pub fn lineage(&self) -> Vec<Self> {
+        let above = |cgroup: &Self| {
+            let path = cgroup.path.rsplit_once('/')?.0.to_owned();
+            Some(Self { path, ..Self::root_at(cgroup.folder.parent()?.to_owned()) })
+        };
+        std::iter::successors(Some(self.clone()), above)
+            .filter(|cgroup| !cgroup.path.is_empty())
+            .collect()
+    }
+
+    /// Itself and everything below, parents first.
+    pub fn descendants(&self) -> Vec<Self> {
+        let mut found = vec![self.clone()];
+        let mut next = 0;
+        while let Some(cgroup) = found.get(next) {
+            found.extend(cgroup.children());
+            next += 1;
+        }
+        found
+    }
+
+    /// For the root: the cgroups that a pattern matches now. A [`Watch`] follows them.
+    pub fn matching(&self, pattern: &Pattern) -> Vec<Self> {
+        self.walk(pattern, |_, _| {})
+    }
+
+    /// `enter` hears of each cgroup before its children are held against a level of the pattern.
+    fn walk(&self, pattern: &Pattern, mut enter: impl FnMut(&Self, &str)) -> Vec<Self> {
+        pattern.levels().fold(vec![self.clone()], |parents, level| {
+            parents.iter().for_each(|parent| enter(parent, level));
+            if !level.contains(['*', '?']) {
+                return parents.iter().filter_map(|parent| parent.child(level)).collect();
+            }
+            let children = parents.iter().flat_map(Self::children);
+            children
+                .filter(|child| {
+                    Pattern::level_matches(level, child.path.rsplit('/').next().unwrap_or(""))
+                })
+                .collect()
+        })
+    }
+
+    /// The root of this host's tree, or why cgroups cannot be named here.
+    pub fn root() -> Result<Self> {
+        if rustix::fs::statfs(MOUNT).ok().is_none_or(|fs| fs.f_type as u64 != CGROUP2_MAGIC) {
+            return Err(Error(format!(
+                "{MOUNT} is not cgroup v2; boot with systemd.unified_cgroup_hierarchy=1"
+            )));
+        }
+        let root = Self::root_at(MOUNT.into());
+        if root.id != 1 {
+            return Err(Error(format!(
+                "{MOUNT} shows only a cgroup namespace's part of the tree; run Trimtab in the host's cgroup namespace"
+            )));
+        }
+        Ok(root)
+    }
+
+    /// Takes any folder for the root, as tests do.
+    pub fn root_at(folder: PathBuf) -> Self {
+        Self {
+            path: String::new(),
+            id: fs::metadata(&folder).map_or(0, |folder| folder.ino()),
+            folder,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn patterns_expand_to_folders_only() {
+        let folder = tempfile::tempdir().unwrap();
+        for path in ["shop/a.scope/inner", "shop/b c.scope", "shop/other", "лавка/x.scope"] {
+            fs::create_dir_all(folder.path().join(path)).unwrap();
+        }
+        fs::write(folder.path().join("shop/file.scope"), "").unwrap();
+        let root = Cgroup::root_at(folder.path().into());
+        let paths = |pattern: &str| {
+            let mut paths: Vec<_> = root
+                .matching(&pattern.parse().unwrap())
+                .into_iter()
+                .map(|cgroup| cgroup.path)
+                .collect();
+            paths.sort();
+            paths
+        };
+        assert_eq!(paths("*/*.scope"), ["shop/a.scope", "shop/b c.scope", "лавка/x.scope"]);
+        assert_eq!(paths("shop/other"), ["shop/other"]);
+        assert_eq!(paths("/"), [""]);
+        assert!(paths("shop/file.scope").is_empty());
+        assert_eq!(root.descendants().len(), 8);
+    }
+}

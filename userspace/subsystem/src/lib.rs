@@ -1,0 +1,158 @@
+//! The trait behind which a subsystem lives, and what one is written with.
+//!
+//! A subsystem's crate has its mechanism, config section, reports, checks and commands, and offers
+//! them as a [`Home`]. The daemon and the command line know it by nothing else.
+
+pub mod choice;
+pub mod config;
+pub mod control;
+pub mod report;
+pub mod samples;
+mod seats;
+pub mod text;
+pub mod trial;
+
+use std::fmt::Debug;
+use std::path::Path;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use trimtab_machinery::Remark;
+use trimtab_machinery::cgroups::Cgroup;
+use trimtab_machinery::probe::{self, Check};
+use trimtab_policy::{Entry, Pattern, Subsystem};
+
+use choice::Choice;
+use config::Mistake;
+use report::{PolicyStatus, Report};
+pub use seats::Seats;
+use trial::Tried;
+
+/// How the daemon was started.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    /// To carry decisions out.
+    Enforce,
+    /// Policies are started and their decisions reported, but the kernel is left alone.
+    Observe,
+    /// As `scx_trimtab`: an ejection ends the program, and sockets that cannot be made are done without.
+    Scx,
+}
+
+/// The policies from which a config or a swap may choose. The first is the default.
+pub type Policies<H> = &'static [Entry<<H as Home>::Subsystem>];
+
+/// A checked section of the config, with every default filled in.
+pub trait Section: Clone + PartialEq + Debug + Serialize + 'static {
+    /// The policy of the first seat, which is the only one unless the subsystem has enclaves.
+    fn choice(&self) -> &Choice;
+    /// A seat's policy, for a swap to change.
+    fn choice_mut(&mut self, seat: usize) -> &mut Choice;
+
+    /// Each seat's name and policy.
+    fn choices(&self) -> Vec<(&str, &Choice)> {
+        vec![("", self.choice())]
+    }
+
+    /// Whether going from this to another empties every seat.
+    fn unseats(&self, _next: &Self) -> bool {
+        false
+    }
+}
+
+/// The requests of a subsystem that has none of its own.
+#[derive(Deserialize)]
+pub enum NoRequest {}
+
+/// All of one subsystem. A value of it holds what must outlast a restart of its mechanism, if anything.
+pub trait Home: Default + 'static {
+    /// Its name, events and decisions.
+    type Subsystem: Subsystem;
+    /// Its section as it is in the file.
+    type Written: DeserializeOwned;
+    /// That section once it is checked.
+    type Config: Section;
+    /// What runs while it is on; for most a `Station`. Dropping it leaves the host as it was found.
+    type Mechanism: Seats<Self::Subsystem>;
+    /// Its part of `status`, `top` and the metrics.
+    type Status: Report;
+    /// The commands that it adds to `trimtab`, or `()`.
+    type Command: clap::Subcommand;
+    /// What it adds to the control socket, tagged as [`control::Request`] is, or [`NoRequest`].
+    type Request: DeserializeOwned;
+
+    /// As the config and the commands spell it.
+    const NAME: &str = Self::Subsystem::NAME;
+    /// A few words for `--help`.
+    const SUMMARY: &str;
+    /// Those that are built in.
+    const POLICIES: Policies<Self>;
+    /// What `trimtab doctor` looks at for it.
+    const CHECKS: &[Check];
+
+    /// Checks the section without looking at the host. `folder` is where a relative path starts.
+    fn check(
+        written: Self::Written,
+        folder: &Path,
+        policies: Policies<Self>,
+    ) -> Result<Self::Config, Mistake>;
+
+    /// Every cgroup pattern that can be known, with where it is used.
+    fn patterns(
+        _config: &Self::Config,
+        _policies: Policies<Self>,
+    ) -> Result<Vec<(String, Pattern)>> {
+        Ok(Vec::new())
+    }
+
+    /// Removes what a dead daemon has left, beside its journal and its pins.
+    fn remove_leftovers() {}
+
+    /// Called once, whether or not the subsystem is on, if the daemon has [`control::FOLDER`] to itself.
+    fn move_in(&mut self, _mode: Mode) -> Result<()> {
+        Ok(())
+    }
+
+    /// Fails if the host lacks what this config needs.
+    fn require(_config: &Self::Config, _mode: Mode, _running: bool) -> Result<()> {
+        Ok(probe::require(Self::NAME, Self::CHECKS)?)
+    }
+
+    /// Makes a mechanism, which changes nothing until it is configured.
+    fn open(&mut self, mode: Mode) -> Result<Self::Mechanism>;
+
+    /// Has the mechanism take up a config.
+    fn configure(mechanism: &mut Self::Mechanism, config: &Self::Config) -> Result<()>;
+
+    /// Has a policy for a seat answer a briefing where it can do no harm.
+    fn try_out(
+        _mechanism: &Self::Mechanism,
+        _config: &Self::Config,
+        _seat: usize,
+        choice: &Choice,
+        policies: Policies<Self>,
+    ) -> Result<Tried<Self::Subsystem>> {
+        Tried::new(choice, policies, Vec::new())
+    }
+
+    /// Its state, given each seat's policy. Adds a failure for whatever should be in force and is not.
+    fn status(
+        mechanism: &Self::Mechanism,
+        config: &Self::Config,
+        policies: Vec<PolicyStatus>,
+        failures: &mut Vec<String>,
+    ) -> Self::Status;
+
+    /// Its latest decisions about a cgroup, for `trimtab why`.
+    fn explain(mechanism: &Self::Mechanism, config: &Self::Config, cgroup: &Cgroup) -> Vec<Remark>;
+
+    /// Answers one of its requests with JSON, in the daemon.
+    fn answer(_mechanism: &Self::Mechanism, _request: Self::Request) -> Result<String> {
+        anyhow::bail!("{} takes no requests", Self::NAME)
+    }
+
+    /// Carries out one of its commands, in `trimtab`.
+    fn run(_command: Self::Command, _json: bool) -> Result<()> {
+        anyhow::bail!("{} has no commands", Self::NAME)
+    }
+}

@@ -1,0 +1,54 @@
+//! A thread for calls that may block, so that the mechanism's own never does.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread::JoinHandle;
+
+use trimtab_machinery::crew;
+
+type Job<S, R> = Box<dyn FnOnce(&mut S) -> R + Send>;
+
+/// It does one job at a time on its own state, and rings the bell when that is done.
+pub struct Worker<S, R> {
+    jobs: Sender<Job<S, R>>,
+    results: Receiver<R>,
+    thread: JoinHandle<()>,
+    busy: bool,
+}
+
+impl<S: Send + 'static, R: Send + 'static> Worker<S, R> {
+    pub fn start(name: &str, nice: i32, mut state: S, bell: Arc<OwnedFd>) -> io::Result<Self> {
+        let ((jobs, queue), (done, results)) = (mpsc::channel::<Job<S, R>>(), mpsc::channel());
+        let thread = crew::spawn(name, move || {
+            let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), nice);
+            for job in queue {
+                crew::checkpoint();
+                let _ = done.send(job(&mut state));
+                let _ = rustix::io::write(&bell, &1u64.to_ne_bytes());
+            }
+        })?;
+        Ok(Self { jobs, results, thread, busy: false })
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.busy
+    }
+
+    pub fn submit(&mut self, job: impl FnOnce(&mut S) -> R + Send + 'static) {
+        self.busy = true;
+        self.jobs.send(Box::new(job)).expect("a worker has panicked");
+    }
+
+    pub fn result(&mut self) -> Option<R> {
+        assert!(!self.thread.is_finished(), "a worker has panicked");
+        self.results.try_recv().ok().inspect(|_| self.busy = false)
+    }
+
+    /// Waits for its job, which merely dropping it does not.
+    pub fn finish(self) {
+        drop(self.jobs);
+        let _ = self.thread.join();
+    }
+}

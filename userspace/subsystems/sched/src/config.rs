@@ -1,0 +1,207 @@
+//! The `[sched]` section.
+
+use std::path::Path;
+
+use crate::mechanism::{Bounds, MAX_ENCLAVES, Territory};
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use toml::Spanned;
+use trimtab_policy::sched::{Cpu, Sched};
+use trimtab_policy::{CpuSet, Entry, Pattern, Patterns, Span};
+
+use crate::rehearsal::{first_plan, try_out};
+use trimtab_subsystem::Section;
+use trimtab_subsystem::choice::{Choice, WrittenParams};
+use trimtab_subsystem::config::{Mistake, check_name, within};
+
+/// What stands for the top level where an enclave's name would.
+pub const TOP: &str = "top";
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Config {
+    #[serde(flatten)]
+    pub choice: Choice,
+    deadline: Span,
+    max_wait: Span,
+    lag: Span,
+    #[serde(rename = "enclave", skip_serializing_if = "Vec::is_empty")]
+    pub enclaves: Vec<Enclave>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Enclave {
+    pub name: String,
+    cpus: CpuSet,
+    cgroups: Patterns,
+    #[serde(flatten)]
+    pub choice: Choice,
+}
+
+impl Enclave {
+    pub fn territory(&self) -> Territory {
+        Territory { cpus: self.cpus, cgroups: self.cgroups.clone() }
+    }
+}
+
+impl Config {
+    pub fn bounds(&self) -> Bounds {
+        Bounds { deadline: self.deadline, max_wait: self.max_wait, lag: self.lag }
+    }
+
+    pub fn territories(&self) -> Vec<Territory> {
+        self.enclaves.iter().map(Enclave::territory).collect()
+    }
+
+    /// Every cgroup pattern, with where it is used. Only a built-in policy's can be known.
+    pub fn patterns(&self, catalogue: &[Entry<Sched>]) -> Result<Vec<(String, Pattern)>> {
+        let mut found = Vec::new();
+        let mut note = |place: String, list: &Patterns| {
+            found.extend(list.0.iter().map(|pattern| (place.clone(), pattern.clone())))
+        };
+        self.enclaves
+            .iter()
+            .for_each(|enclave| note(format!("enclave {}", enclave.name), &enclave.cgroups));
+        for (name, choice) in self.choices().into_iter().filter(|(_, choice)| !choice.is_program())
+        {
+            let tried = try_out(choice, catalogue, &sample_machine())?;
+            let plan = first_plan(&tried)?;
+            note(format!("{name}: tenants"), &plan.tenants);
+            for class in &plan.classes {
+                note(format!("{name}: class {}", class.name), &class.cgroups);
+                note(format!("{name}: may claim {}", class.name), &class.claimants);
+            }
+        }
+        Ok(found)
+    }
+}
+
+impl Section for Config {
+    fn choice(&self) -> &Choice {
+        &self.choice
+    }
+
+    /// The top level's name and policy, then each enclave's.
+    fn choices(&self) -> Vec<(&str, &Choice)> {
+        let enclaves = self.enclaves.iter().map(|enclave| (enclave.name.as_str(), &enclave.choice));
+        [(TOP, &self.choice)].into_iter().chain(enclaves).collect()
+    }
+
+    fn choice_mut(&mut self, index: usize) -> &mut Choice {
+        index.checked_sub(1).map_or(&mut self.choice, |enclave| &mut self.enclaves[enclave].choice)
+    }
+
+    fn unseats(&self, next: &Self) -> bool {
+        self.territories() != next.territories()
+    }
+}
+
+fn sample_machine() -> Vec<Cpu> {
+    Cpu::uniform(2, 2)
+}
+
+/// The section as it is in the file.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [sched] section")]
+pub struct Written {
+    policy: Option<Spanned<String>>,
+    #[serde(default)]
+    params: WrittenParams,
+    deadline: Option<Spanned<Span>>,
+    max_wait: Option<Spanned<Span>>,
+    lag: Option<Spanned<Span>>,
+    #[serde(default)]
+    enclave: Vec<WrittenEnclave>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [[sched.enclave]] section")]
+struct WrittenEnclave {
+    name: Spanned<String>,
+    cpus: Spanned<CpuSet>,
+    cgroups: Spanned<Patterns>,
+    policy: Spanned<String>,
+    #[serde(default)]
+    params: WrittenParams,
+}
+
+fn check_choice(
+    policy: Option<&Spanned<String>>,
+    params: &WrittenParams,
+    folder: &Path,
+    catalogue: &[Entry<Sched>],
+) -> Result<Choice, Mistake> {
+    let choice = Choice::check(policy, params, folder, catalogue)?;
+    if !choice.is_program() {
+        let place = policy.map(Spanned::span).unwrap_or_default();
+        let tried = try_out(&choice, catalogue, &sample_machine());
+        tried.map_err(|error| Mistake(place, format!("{error:#}")))?;
+    }
+    Ok(choice)
+}
+
+impl WrittenEnclave {
+    fn check(
+        &self,
+        earlier: &[Enclave],
+        folder: &Path,
+        catalogue: &[Entry<Sched>],
+    ) -> Result<Enclave, Mistake> {
+        let (name, cpus, cgroups) =
+            (self.name.get_ref(), *self.cpus.get_ref(), self.cgroups.get_ref());
+        if earlier.len() + 1 == MAX_ENCLAVES {
+            return Err(Mistake::at(
+                &self.name,
+                format!("there can be at most {} enclaves", MAX_ENCLAVES - 1),
+            ));
+        }
+        check_name(&self.name, "an enclave")?;
+        if name == TOP {
+            return Err(Mistake::at(&self.name, format!("an enclave's name cannot be `{TOP}`")));
+        }
+        if cpus.is_empty() {
+            return Err(Mistake::at(&self.cpus, "an enclave needs at least one CPU"));
+        }
+        if cgroups.0.is_empty() {
+            return Err(Mistake::at(&self.cgroups, "an enclave needs at least one cgroup"));
+        }
+        for other in earlier {
+            if other.name == *name {
+                return Err(Mistake::at(&self.name, format!("another enclave is named `{name}`")));
+            }
+            if let Some(cpu) = (other.cpus & cpus).iter().next() {
+                return Err(Mistake::at(
+                    &self.cpus,
+                    format!("the enclave `{}` has CPU {} already", other.name, cpu.0),
+                ));
+            }
+            if let Some(cgroup) = cgroups.0.iter().find(|cgroup| other.cgroups.0.contains(cgroup)) {
+                return Err(Mistake::at(
+                    &self.cgroups,
+                    format!("the enclave `{}` has the cgroup {cgroup} already", other.name),
+                ));
+            }
+        }
+        let choice = check_choice(Some(&self.policy), &self.params, folder, catalogue)?;
+        Ok(Enclave { name: name.clone(), cpus, cgroups: cgroups.clone(), choice })
+    }
+}
+
+impl Written {
+    pub fn check(self, folder: &Path, catalogue: &[Entry<Sched>]) -> Result<Config, Mistake> {
+        let bounded = |written, default: Span, range| {
+            within(written, range).map(|span| span.unwrap_or(default))
+        };
+        let mut config = Config {
+            choice: check_choice(self.policy.as_ref(), &self.params, folder, catalogue)?,
+            // The upper bounds leave room under the kernel's stall timeout of 30 s.
+            deadline: bounded(self.deadline, Span::millis(20), Span::millis(1)..=Span::secs(10))?,
+            max_wait: bounded(self.max_wait, Span::millis(250), Span::millis(20)..=Span::secs(10))?,
+            lag: bounded(self.lag, Span::millis(50), Span::millis(5)..=Span::secs(10))?,
+            enclaves: Vec::new(),
+        };
+        for enclave in &self.enclave {
+            config.enclaves.push(enclave.check(&config.enclaves, folder, catalogue)?);
+        }
+        Ok(config)
+    }
+}

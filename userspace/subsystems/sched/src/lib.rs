@@ -1,0 +1,126 @@
+//! The sched subsystem: a sched_ext scheduler, divided into enclaves that each have a policy.
+
+trimtab_machinery::abi!();
+mod attachment;
+mod checks;
+mod config;
+mod explain;
+pub mod mechanism;
+mod rehearsal;
+mod report;
+
+use std::cell::RefCell;
+use std::path::Path;
+use std::rc::Rc;
+
+use anyhow::{Result, ensure};
+use trimtab_machinery::Remark;
+use trimtab_machinery::cgroups::Cgroup;
+use trimtab_machinery::probe::Check;
+use trimtab_policy::Pattern;
+use trimtab_policy::sched::Sched;
+use trimtab_subsystem::choice::Choice;
+use trimtab_subsystem::config::Mistake;
+use trimtab_subsystem::report::PolicyStatus;
+use trimtab_subsystem::trial::Tried;
+use trimtab_subsystem::{Home, Mode, NoRequest, Policies, control};
+
+use attachment::{Attachment, History};
+use config::{Config, Written};
+use mechanism::Territory;
+pub use report::SchedStatus;
+
+const HINTS: &str = "/run/trimtab/hints.sock";
+
+/// Its home.
+#[derive(Default)]
+pub struct Scheduling {
+    history: Rc<RefCell<History>>,
+    listens: bool,
+}
+
+impl Drop for Scheduling {
+    fn drop(&mut self) {
+        if self.listens {
+            Self::remove_leftovers();
+        }
+    }
+}
+
+impl Home for Scheduling {
+    type Subsystem = Sched;
+    type Written = Written;
+    type Config = Config;
+    type Mechanism = Attachment;
+    type Status = SchedStatus;
+    type Command = ();
+    type Request = NoRequest;
+
+    const SUMMARY: &str = "CPU scheduling";
+    const POLICIES: Policies<Self> = trimtab_schedulers::CATALOGUE;
+    const CHECKS: &[Check] = checks::ALL;
+
+    fn check(written: Written, folder: &Path, policies: Policies<Self>) -> Result<Config, Mistake> {
+        written.check(folder, policies)
+    }
+
+    fn patterns(config: &Config, policies: Policies<Self>) -> Result<Vec<(String, Pattern)>> {
+        config.patterns(policies)
+    }
+
+    fn remove_leftovers() {
+        let _ = std::fs::remove_file(HINTS);
+    }
+
+    /// An application may ask for its page before the scheduler is on, and gets it then.
+    fn move_in(&mut self, mode: Mode) -> Result<()> {
+        self.listens = mode != Mode::Observe;
+        let socket = self.listens.then(|| control::listen(HINTS, 0o666)).transpose()?;
+        self.history.borrow_mut().hint_socket = socket;
+        Ok(())
+    }
+
+    fn require(_: &Config, mode: Mode, running: bool) -> Result<()> {
+        if running || mode == Mode::Observe { Ok(()) } else { Ok(checks::require()?) }
+    }
+
+    fn open(&mut self, mode: Mode) -> Result<Attachment> {
+        Ok(Attachment::new(mode, Rc::clone(&self.history)))
+    }
+
+    fn configure(attachment: &mut Attachment, config: &Config) -> Result<()> {
+        attachment.configure(config.bounds(), config.territories())
+    }
+
+    fn try_out(
+        attachment: &Attachment,
+        config: &Config,
+        seat: usize,
+        choice: &Choice,
+        policies: Policies<Self>,
+    ) -> Result<Tried<Sched>> {
+        let topology = attachment.topology()?;
+        let territory = &Territory::with_top(&config.territories(), topology.online())[seat];
+        let missing = territory.cpus - topology.possible;
+        ensure!(
+            missing.is_empty(),
+            "the enclave `{}` has CPUs {missing}, but this host has {}",
+            config.enclaves[seat - 1].name,
+            topology.online()
+        );
+        rehearsal::try_out(choice, policies, &topology.within(&territory.cpus))
+    }
+
+    fn status(
+        attachment: &Attachment,
+        config: &Config,
+        policies: Vec<PolicyStatus>,
+        failures: &mut Vec<String>,
+    ) -> SchedStatus {
+        SchedStatus::read(attachment, config, policies, failures)
+    }
+
+    fn explain(attachment: &Attachment, config: &Config, cgroup: &Cgroup) -> Vec<Remark> {
+        explain::explain(config, attachment, cgroup)
+    }
+}

@@ -1,0 +1,251 @@
+//! Reads an enclave's events from BPF: the ring, and the listing that a briefing begins with.
+
+use std::collections::{HashMap, HashSet};
+use std::io::Read;
+use std::mem::{MaybeUninit, offset_of};
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{Arc, Mutex};
+
+use libbpf_rs::{RingBuffer, RingBufferBuilder};
+use rustix::event::{Timespec, epoll};
+use trimtab_policy::sched::{CgroupId, Event, Refusal, Task, TaskId, TenantId, Ticket};
+use trimtab_policy::{CpuId, CpuSet, Span};
+use zerocopy::FromBytes;
+
+use super::enclave::Enclave;
+use crate::abi::*;
+use trimtab_machinery::{Doing, Result, lock};
+
+/// The most records in one read, so that busy CPUs cannot keep the engine reading for ever.
+const BATCH: usize = TT_EVENT_RING_BYTES as usize / size_of::<tt_event>();
+const AFFINITIES_KEPT: usize = 4096;
+const DOORBELL: u64 = u64::MAX;
+
+pub fn refusal(outcome: tt_outcome) -> Option<Refusal> {
+    match outcome {
+        TT_COMMITTED => None,
+        TT_REFUSED_AFFINITY => Some(Refusal::Affinity),
+        TT_REFUSED_CORE_BUSY => Some(Refusal::CoreBusy),
+        _ => Some(Refusal::Stale),
+    }
+}
+
+/// Makes events of BPF's records.
+struct Decoder {
+    enclave: CpuSet,
+    /// The affinities seen lately, so that a pinned task's event allocates nothing.
+    affinities: HashSet<Arc<CpuSet>>,
+}
+
+impl Decoder {
+    fn new(enclave: &Enclave) -> Self {
+        Self { enclave: enclave.set, affinities: HashSet::new() }
+    }
+
+    fn affinity(&mut self, words: &[u8]) -> Option<Arc<CpuSet>> {
+        let cpus = CpuSet::from_words(FromBytes::read_from_bytes(words).ok()?) & self.enclave;
+        if cpus == self.enclave {
+            return None;
+        }
+        if self.affinities.len() > AFFINITIES_KEPT {
+            self.affinities.clear();
+        }
+        if !self.affinities.contains(&cpus) {
+            self.affinities.insert(Arc::new(cpus));
+        }
+        self.affinities.get(&cpus).cloned()
+    }
+
+    fn decode(&mut self, bytes: &[u8]) -> Option<Event> {
+        let (raw, cpus) = tt_event::read_from_prefix(bytes).ok()?;
+        let (ticket, cpu) = (Ticket { task: TaskId(raw.pid), seq: raw.seq }, CpuId(raw.cpu));
+        match raw.kind {
+            TT_EVENT_RUNNABLE => {
+                let mut task = Task::default();
+                task.cpus = if cpus.is_empty() { None } else { self.affinity(cpus) };
+                (task.ticket, task.cpu, task.weight, task.class) =
+                    (ticket, cpu, raw.weight, raw.class);
+                (task.woke, task.runtime) = (raw.woke != 0, Span(raw.runtime_ns));
+                (task.cgroup, task.tenant) = (CgroupId(raw.cgroup), TenantId(raw.tenant));
+                Some(Event::Runnable(task))
+            }
+            TT_EVENT_GONE => Some(Event::Gone(ticket)),
+            TT_EVENT_OUTCOME => Some(
+                refusal(raw.outcome)
+                    .map_or(Event::Committed(ticket, cpu), |why| Event::Refused(ticket, cpu, why)),
+            ),
+            TT_EVENT_IDLE => Some(Event::Idle(cpu)),
+            _ => None,
+        }
+    }
+}
+
+pub struct Inbox {
+    ring: RingBuffer<'static>,
+    decoded: Arc<Mutex<Vec<Event>>>,
+    pub doorbell: Arc<OwnedFd>,
+}
+
+impl Inbox {
+    pub fn new(enclave: &Enclave) -> Result<Self> {
+        let decoded = Arc::new(Mutex::new(Vec::new()));
+        let (sink, mut decoder) = (Arc::clone(&decoded), Decoder::new(enclave));
+        let mut builder = RingBufferBuilder::new();
+        let on_record = move |bytes: &[u8]| {
+            if let Some(event) = decoder.decode(bytes) {
+                lock(&sink).push(event);
+            }
+            0
+        };
+        builder.add(&*enclave.ring, on_record).doing("open the event ring")?;
+        let doorbell = rustix::event::eventfd(
+            0,
+            rustix::event::EventfdFlags::CLOEXEC | rustix::event::EventfdFlags::NONBLOCK,
+        );
+        let inbox = Self {
+            ring: builder.build().doing("open the event ring")?,
+            decoded,
+            doorbell: Arc::new(doorbell.doing("make a doorbell")?),
+        };
+        epoll::add(
+            inbox.epoll(),
+            &inbox.doorbell,
+            epoll::EventData::new_u64(DOORBELL),
+            epoll::EventFlags::IN,
+        )
+        .doing("watch the doorbell")?;
+        Ok(inbox)
+    }
+
+    fn epoll(&self) -> BorrowedFd<'_> {
+        // SAFETY: libbpf keeps this descriptor open for as long as the ring lives.
+        unsafe { BorrowedFd::borrow_raw(self.ring.epoll_fd()) }
+    }
+
+    /// Sleeps until BPF or the doorbell wakes us, a signal comes, or the time is up.
+    pub fn wait(&self, enclave: &Enclave, limit: Option<Span>) {
+        // BPF wakes us once until `read` clears this, and that wake-up may have come during the read.
+        if enclave.flag(offset_of!(tt_enclave, engine_awake)).load(SeqCst) != 0 {
+            return;
+        }
+        let limit = limit.map(|span| Timespec {
+            tv_sec: (span.0 / 1_000_000_000) as _,
+            tv_nsec: (span.0 % 1_000_000_000) as _,
+        });
+        let mut ready = [MaybeUninit::<epoll::Event>::uninit(); 2];
+        if let Ok((ready, _)) = epoll::wait(self.epoll(), &mut ready, limit.as_ref())
+            && ready.iter().any(|event| { event.data }.u64() == DOORBELL)
+        {
+            let _ = rustix::io::read(&*self.doorbell, &mut [0; 8]);
+        }
+    }
+
+    /// Appends what is in the ring.
+    pub fn read(&self, enclave: &Enclave, events: &mut Vec<Event>) {
+        enclave.flag(offset_of!(tt_enclave, engine_awake)).store(0, SeqCst);
+        enclave.flag(offset_of!(tt_enclave, urgent)).store(0, Relaxed);
+        self.ring.consume_raw_n(BATCH);
+        let mut decoded = lock(&self.decoded);
+        if events.is_empty() {
+            std::mem::swap(events, &mut decoded);
+        } else {
+            events.append(&mut decoded);
+        }
+    }
+
+    /// Appends the tasks that wait for a transaction and the CPUs that are idle.
+    ///
+    /// BPF runs those tasks itself meanwhile, so nobody waits however many there are. The ring is
+    /// read between pieces of the listing, and the later word on a task wins.
+    pub fn brief(&self, enclave: &Enclave, events: &mut Vec<Event>) -> Result<()> {
+        const RECORD: usize = size_of::<tt_pinned_event>();
+        let kernel = &enclave.shared.kernel;
+        let (mut tasks, mut decoder) = (Waiting::default(), Decoder::new(enclave));
+        let mut heard = Vec::new();
+        self.read(enclave, &mut heard);
+        heard.clear();
+        enclave.flag(offset_of!(tt_enclave, overflowed)).store(0, SeqCst);
+
+        let mut listing = libbpf_rs::Iter::new(&kernel.briefing).doing("list the waiting tasks")?;
+        let mut piece = Vec::with_capacity(64 * RECORD);
+        let mut done = false;
+        while !done {
+            piece.clear();
+            done = listing
+                .by_ref()
+                .take(64 * RECORD as u64)
+                .read_to_end(&mut piece)
+                .doing("list the waiting tasks")?
+                == 0;
+            let ours = piece.chunks(RECORD).filter(|record| {
+                usize::from(record[offset_of!(tt_event, enclave)]) == enclave.index
+            });
+            heard.extend(ours.filter_map(|record| decoder.decode(record)));
+            if done {
+                enclave.flag(offset_of!(tt_enclave, briefing)).store(0, SeqCst);
+                kernel.kick(&enclave.set);
+            }
+            self.read(enclave, &mut heard);
+            heard.drain(..).for_each(|event| tasks.hear(event));
+        }
+        events.extend(tasks.into_events());
+        events.extend(enclave.set.iter().filter(|cpu| kernel.is_idle(*cpu)).map(Event::Idle));
+        Ok(())
+    }
+}
+
+/// The latest word on each task, with the order in which it came. `None` is a task that has left.
+#[derive(Default)]
+struct Waiting {
+    latest: HashMap<TaskId, (u32, usize, Option<Task>)>,
+    heard: usize,
+}
+
+impl Waiting {
+    fn hear(&mut self, event: Event) {
+        let (ticket, task) = match event {
+            Event::Runnable(task) => (task.ticket, Some(task)),
+            Event::Gone(ticket) => (ticket, None),
+            _ => return,
+        };
+        self.heard += 1;
+        let known = self.latest.get(&ticket.task);
+        let newer = known.map_or(1, |(seq, _, _)| ticket.seq.wrapping_sub(*seq) as i32);
+        if newer > 0 || (newer == 0 && task.is_none()) {
+            self.latest.insert(ticket.task, (ticket.seq, self.heard, task));
+        }
+    }
+
+    fn into_events(self) -> impl Iterator<Item = Event> {
+        let mut tasks: Vec<_> = self.latest.into_values().collect();
+        tasks.sort_by_key(|(_, order, _)| *order);
+        tasks.into_iter().filter_map(|(_, _, task)| task.map(Event::Runnable))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_briefing_has_each_waiting_task_once_whatever_order_it_was_heard_in() {
+        let ticket = |task, seq| Ticket { task: TaskId(task), seq };
+        let runnable = |task, seq| {
+            let mut waiting = Task::default();
+            waiting.ticket = ticket(task, seq);
+            Event::Runnable(waiting)
+        };
+        let mut waiting = Waiting::default();
+        let heard = [
+            runnable(1, 5),
+            runnable(1, 5),
+            Event::Gone(ticket(2, 7)),
+            runnable(2, 7),
+            runnable(3, 0),
+            Event::Gone(ticket(3, u32::MAX)),
+        ];
+        heard.into_iter().for_each(|event| waiting.hear(event));
+        assert_eq!(waiting.into_events().collect::<Vec<_>>(), [runnable(1, 5), runnable(3, 0)]);
+    }
+}

@@ -1,0 +1,276 @@
+//! Loads and attaches the BPF program, and gives every thread a handle on its maps.
+
+use std::mem::offset_of;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
+use std::{io, ptr};
+
+use libbpf_rs::skel::OpenSkel;
+use libbpf_rs::{Link, MapHandle, libbpf_sys};
+use trimtab_policy::{CpuId, CpuSet};
+use zerocopy::IntoBytes;
+
+use self::skeleton::{OpenSchedSkel, SchedSkel, SchedSkelBuilder};
+use crate::abi::*;
+use trimtab_machinery::bpf::{self, Pins, c_text, call};
+use trimtab_machinery::feed::{Feed, Partner, Side};
+use trimtab_machinery::mapped::Mapped;
+use trimtab_machinery::topology::Topology;
+use trimtab_machinery::{Doing, Error, Result};
+
+#[allow(missing_docs, clippy::all, clippy::undocumented_unsafe_blocks)]
+mod skeleton {
+    include!(concat!(env!("OUT_DIR"), "/sched_skel.rs"));
+}
+
+/// What the scheduler's threads share with BPF.
+pub struct Kernel {
+    pub settings: Mapped<tt_settings>,
+    pub enclaves: Mapped<tt_enclave>,
+    pub plans: Mapped<tt_plan>,
+    pub mailboxes: Mapped<tt_mailbox>,
+    pub stats: Mapped<tt_stats>,
+    pub groups: Mapped<tt_group>,
+    pub rules: MapHandle,
+    pub events: MapHandle,
+    pub notices: MapHandle,
+    pub hints: MapHandle,
+    pub briefing: Link,
+    commit: OwnedFd,
+    kick: OwnedFd,
+    validate: OwnedFd,
+    enlist: OwnedFd,
+}
+
+impl Kernel {
+    pub fn setting(&self, offset: usize) -> &AtomicU32 {
+        self.settings.word(0, offset)
+    }
+
+    pub fn slot(&self, enclave: usize) -> u32 {
+        self.enclaves.word::<AtomicU32>(enclave, offset_of!(tt_enclave, slot)).load(SeqCst)
+    }
+
+    pub fn plan_index(enclave: usize, slot: u32) -> usize {
+        enclave * TT_PLAN_SLOTS as usize + slot as usize
+    }
+
+    /// Writes a plan and puts it in force. With `expected`, it fails if BPF has left that slot.
+    pub fn commit(
+        &self,
+        enclave: usize,
+        slot: u32,
+        plan: &tt_plan,
+        expected: Option<u32>,
+    ) -> io::Result<()> {
+        self.plans.write_at(Self::plan_index(enclave, slot), 0, plan);
+        call(
+            &self.commit,
+            tt_commit_args {
+                enclave: enclave as u32,
+                slot,
+                expected: expected.unwrap_or(TT_PLAN_SLOTS),
+            },
+        )
+        .map(drop)
+    }
+
+    pub fn set_key_base(&self, enclave: usize, slot: u32, base: u64) {
+        self.plans
+            .word::<AtomicU64>(Self::plan_index(enclave, slot), offset_of!(tt_plan, key_base))
+            .store(base, SeqCst);
+    }
+
+    /// A lost kick costs a tick or a periodic pass, so a failure is not worth more than a note.
+    pub fn kick(&self, cpus: &CpuSet) {
+        if let Err(error) = call(&self.kick, tt_kick_args { cpus: cpus.words() }) {
+            tracing::debug!("cannot kick CPUs {cpus}: {error}");
+        }
+    }
+
+    pub fn validate(&self, enclave: usize, txn: tt_txn) -> tt_outcome {
+        call(&self.validate, tt_validate_args { enclave: enclave as u32, pad: 0, txn })
+            .unwrap_or(TT_REFUSED_STALE)
+    }
+
+    /// Marks a thread as Trimtab's own, which runs first and is never limited, or unmarks it.
+    pub fn enlist(&self, pid: u32, own: bool) -> io::Result<()> {
+        call(&self.enlist, tt_enlist_args { pid, own: own.into() }).map(drop)
+    }
+
+    pub fn is_idle(&self, cpu: CpuId) -> bool {
+        self.mailboxes.word::<AtomicU32>(cpu.0 as usize, offset_of!(tt_mailbox, idle)).load(SeqCst)
+            != 0
+    }
+}
+
+/// Why the kernel took the scheduler off.
+#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[non_exhaustive]
+pub struct Exit {
+    /// In the kernel's words.
+    pub reason: String,
+    /// A CPU came or went, and the scheduler should attach again at once.
+    pub restart: bool,
+    /// The kernel found fault, as opposed to being asked, with SysRq-S for one.
+    pub fault: bool,
+    /// The kernel's dump of its runqueues, after a fault.
+    #[serde(skip)]
+    pub dump: String,
+}
+
+/// The loaded program. Dropping it detaches the scheduler; no link is ever pinned.
+pub struct Program {
+    link: Option<Link>,
+    skel: SchedSkel<'static>,
+    exit: Mapped<tt_exit>,
+    pins: Option<Pins>,
+    feeds: Vec<Feed>,
+}
+
+fn describe_machine(skel: &mut OpenSchedSkel<'_>, topology: &Topology) -> libbpf_rs::Result<()> {
+    let (cpus, domains) = (topology.id_limit(), topology.domains());
+    let constants = skel.maps.rodata_data.as_deref_mut().expect("the program has constants");
+    (constants.nr_cpus, constants.nr_domains) = (cpus, domains);
+    for (id, place) in (0..).zip(&mut constants.places) {
+        (place.core, place.next) = (id, id);
+    }
+    for domain in 0..domains {
+        let members: Vec<_> = topology.members(domain).collect();
+        constants.domain_cpus[domain as usize] = members.len() as u32;
+        for (slot, other) in
+            constants.neighbours[domain as usize].iter_mut().zip(topology.neighbours(domain))
+        {
+            *slot = other as u8;
+        }
+        for (cpu, next) in members.iter().zip(members.iter().cycle().skip(1)) {
+            let place = &mut constants.places[cpu.id.0 as usize];
+            (place.online, place.domain, place.next, place.core) =
+                (1, domain, next.id.0, cpu.core.0);
+            for (slot, sibling) in place.siblings.iter_mut().zip(topology.siblings(cpu)) {
+                *slot = sibling.0;
+                place.nr_siblings += 1;
+            }
+        }
+    }
+    let maps = &mut skel.maps;
+    for map in [&mut maps.sched_mailboxes, &mut maps.sched_stats, &mut maps.sched_alarms] {
+        map.set_max_entries(cpus)?;
+    }
+    maps.sched_tallies.set_max_entries(domains * TT_MAX_GROUPS)
+}
+
+impl Program {
+    /// `hints` is an earlier load's map of hint pages, so that applications keep theirs.
+    pub fn load(hints: Option<&MapHandle>) -> Result<(Self, Kernel, Topology)> {
+        Self::try_load(hints).doing("load the scheduler")
+    }
+
+    fn try_load(hints: Option<&MapHandle>) -> anyhow::Result<(Self, Kernel, Topology)> {
+        let storage = bpf::storage();
+        // Supplying the options that the scx headers declare keeps libbpf from needing a config file.
+        let options = libbpf_sys::bpf_object_open_opts {
+            sz: size_of::<libbpf_sys::bpf_object_open_opts>() as _,
+            kconfig:
+                c"CONFIG_CC_VERSION_TEXT=\"\"\nCONFIG_LOCALVERSION=\"\"\nCONFIG_PREEMPT_RCU=y\n"
+                    .as_ptr(),
+            ..Default::default()
+        };
+        let builder = SchedSkelBuilder::default();
+        // This notes the kernel's hotplug count, so a topology read after it cannot go stale unseen.
+        let mut skel = scx_utils::scx_ops_open!(builder, storage, trimtab_ops, Some(options))?;
+        let topology = Topology::read()?;
+        describe_machine(&mut skel, &topology)?;
+        skel.progs.scx_lib_init_probe.set_autoload(false);
+        if let Some(hints) = hints {
+            skel.maps.sched_hints.reuse_fd(hints.as_fd())?;
+        }
+        let ops = skel.struct_ops.trimtab_ops_mut();
+        if scx_utils::compat::ksym_exists("scx_bpf_dsq_reenq")? {
+            // Kernels that can empty another CPU's local queue deprecate this callback.
+            ops.cpu_release = ptr::null_mut();
+        }
+        let skel = skel.load()?;
+
+        let (maps, progs) = (&skel.maps, &skel.progs);
+        let kernel = Kernel {
+            settings: Mapped::new(&maps.sched_settings)?,
+            enclaves: Mapped::new(&maps.sched_enclaves)?,
+            plans: Mapped::new(&maps.sched_plans)?,
+            mailboxes: Mapped::new(&maps.sched_mailboxes)?,
+            stats: Mapped::new(&maps.sched_stats)?,
+            groups: Mapped::new(&maps.sched_groups)?,
+            rules: MapHandle::try_from(&maps.sched_rules)?,
+            events: MapHandle::try_from(&maps.sched_events)?,
+            notices: MapHandle::try_from(&maps.sched_notices)?,
+            hints: MapHandle::try_from(&maps.sched_hints)?,
+            briefing: progs.trimtab_brief.attach()?,
+            commit: progs.trimtab_commit.as_fd().try_clone_to_owned()?,
+            kick: progs.trimtab_kick.as_fd().try_clone_to_owned()?,
+            validate: progs.trimtab_validate.as_fd().try_clone_to_owned()?,
+            enlist: progs.trimtab_enlist.as_fd().try_clone_to_owned()?,
+        };
+        kernel.setting(offset_of!(tt_settings, abi_version)).store(TT_ABI_VERSION, SeqCst);
+        Ok((
+            Self {
+                link: None,
+                exit: Mapped::new(&maps.sched_exit)?,
+                skel,
+                pins: None,
+                feeds: Vec::new(),
+            },
+            kernel,
+            topology,
+        ))
+    }
+
+    pub fn attach(&mut self) -> Result<()> {
+        match self.skel.maps.trimtab_ops.attach_struct_ops() {
+            Ok(link) => self.link = Some(link),
+            Err(error) => {
+                crate::checks::require()?;
+                let cause = self.exit().map_or(format!("{error:#}"), |exit| exit.reason);
+                return Err(Error(format!("cannot attach the scheduler: {cause}")));
+            }
+        }
+        // Only one scheduler can be attached, so any pins there now are a dead daemon's.
+        let maps = &mut self.skel.maps;
+        self.pins = Some(Pins::new(
+            "sched",
+            [
+                &mut maps.sched_stats,
+                &mut maps.sched_plans,
+                &mut maps.sched_enclaves,
+                &mut maps.sched_settings,
+                &mut maps.sched_groups,
+                &mut maps.sched_rules,
+            ],
+        ));
+        for (partner, slots) in [
+            (Partner::Limits, &[&maps.sched_members, &maps.sched_reports][..]),
+            (Partner::Wake, &[&maps.sched_marks]),
+        ] {
+            self.feeds.push(Feed::join(partner, Side::Sched, slots).doing("share maps")?);
+        }
+        Ok(())
+    }
+
+    pub fn exit(&self) -> Option<Exit> {
+        let kind = self.exit.word::<AtomicU32>(0, offset_of!(tt_exit, kind)).load(SeqCst);
+        let exit = (kind != 0).then(|| self.exit.read(0))?;
+        let (reason, message) = (c_text(exit.reason.as_bytes()), c_text(exit.message.as_bytes()));
+        Some(Exit {
+            reason: if message.is_empty() { reason } else { format!("{reason} ({message})") },
+            restart: exit.restart != 0,
+            fault: kind >= scx_utils::ScxExitKind::Error as u32,
+            dump: c_text(exit.dump.as_bytes()),
+        })
+    }
+}
+
+impl Drop for Program {
+    fn drop(&mut self) {
+        (self.pins, self.feeds) = (None, Vec::new());
+        self.link = None;
+    }
+}

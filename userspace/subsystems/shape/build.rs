@@ -1,0 +1,5 @@
+//! Compiles `bpf/shape/`.
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    trimtab_bpf_build::compile("shape")
+}

@@ -1,0 +1,131 @@
+//! The wake program: its hooks, its reports and the maps of accepted decisions.
+
+use std::collections::BTreeMap;
+use std::os::fd::AsFd;
+
+use libbpf_rs::skel::{OpenSkel, SkelBuilder};
+use libbpf_rs::{Link, MapCore, MapFlags, MapHandle};
+use zerocopy::IntoBytes;
+
+use self::skeleton::{WakeSkel, WakeSkelBuilder};
+use crate::abi::*;
+use trimtab_machinery::bpf::{self, Pins, Records};
+use trimtab_machinery::feed::{Feed, Partner, Side};
+use trimtab_machinery::mapped::Mapped;
+use trimtab_machinery::{Doing, Result};
+
+#[allow(missing_docs, clippy::all, clippy::undocumented_unsafe_blocks)]
+mod skeleton {
+    include!(concat!(env!("OUT_DIR"), "/wake_skel.rs"));
+}
+
+/// Those in the kernel proper.
+const HOOKS: [&str; 4] = ["trimtab_switch", "trimtab_irq_end", "trimtab_irq", "trimtab_waking"];
+/// Each module with its hooks. One that ends a note comes first, so that none is left standing.
+pub const MODULES: [(&str, [&str; 2]); 3] = [
+    ("ib_core", ["trimtab_cq_run", "trimtab_cq_due"]),
+    ("ib_uverbs", ["trimtab_user_end", "trimtab_user"]),
+    ("rdma_rxe", ["trimtab_rxe_end", "trimtab_rxe"]),
+];
+
+pub struct Kernel {
+    _links: Vec<Link>,
+    _pins: Pins,
+    _feed: Feed,
+    skel: WakeSkel<'static>,
+    reports: Records<tt_activity>,
+    pub plan: Mapped<tt_wake_plan>,
+    pub cpus: Mapped<tt_wake_cpu>,
+    rules: BTreeMap<u64, u32>,
+}
+
+/// Loads and attaches these hooks, with these maps in place of new ones.
+fn load(hooks: &[&str], maps: &[MapHandle]) -> anyhow::Result<(WakeSkel<'static>, Vec<Link>)> {
+    let mut skel = WakeSkelBuilder::default().open(bpf::storage())?;
+    for mut program in skel.open_object_mut().progs_mut() {
+        let wanted = hooks.iter().any(|hook| program.name() == *hook);
+        program.set_autoload(wanted || (maps.is_empty() && program.name() == "trimtab_queues"));
+    }
+    for mut map in skel.open_object_mut().maps_mut() {
+        if let Some(shared) = maps.iter().find(|shared| shared.name() == map.name()) {
+            map.reuse_fd(shared.as_fd())?;
+        }
+    }
+    let skel = skel.load()?;
+    let object = libbpf_rs::skel::Skel::object(&skel);
+    let programs = hooks.iter().flat_map(|hook| object.progs_mut().find(|p| p.name() == *hook));
+    let links = programs.map(|program| program.attach()).collect::<libbpf_rs::Result<_>>()?;
+    Ok((skel, links))
+}
+
+impl Kernel {
+    pub fn load() -> Result<Self> {
+        Self::try_load().doing("load the wake program")
+    }
+
+    fn try_load() -> anyhow::Result<Self> {
+        let (mut skel, links) = load(&HOOKS, &[])?;
+        let maps = &mut skel.maps;
+        Ok(Self {
+            _links: links,
+            _feed: Feed::join(Partner::Wake, Side::Partner, &[&maps.wake_cpus])?,
+            reports: Records::new(&maps.wake_reports)?,
+            plan: Mapped::new(&maps.wake_plan)?,
+            cpus: Mapped::new(&maps.wake_cpus)?,
+            _pins: Pins::new(
+                "wake",
+                [
+                    &mut maps.wake_plan,
+                    &mut maps.wake_cpus,
+                    &mut maps.wake_rules,
+                    &mut maps.wake_irqs,
+                ],
+            ),
+            rules: BTreeMap::new(),
+            skel,
+        })
+    }
+
+    /// What attaches a module's hooks. That takes long enough to want a thread of its own.
+    pub fn hooker(
+        &self,
+        hooks: [&'static str; 2],
+    ) -> impl FnOnce() -> anyhow::Result<Vec<Link>> + Send + use<> {
+        let maps = [&self.skel.maps.wake_cpus, &self.skel.maps.wake_queues];
+        let maps: libbpf_rs::Result<Vec<_>> = maps.into_iter().map(MapHandle::try_from).collect();
+        move || Ok(load(&hooks, &maps?)?.1)
+    }
+
+    pub fn take_reports(&self) -> Vec<tt_activity> {
+        if let Err(error) = bpf::call(&self.skel.progs.trimtab_queues, 0u64) {
+            tracing::debug!("wake: cannot read the queues: {error}");
+        }
+        self.reports.take()
+    }
+
+    /// Says how many did not fit.
+    pub fn set_rules(&mut self, rules: BTreeMap<u64, u32>) -> usize {
+        let (map, old) = (&self.skel.maps.wake_rules, std::mem::take(&mut self.rules));
+        old.keys()
+            .filter(|id| !rules.contains_key(id))
+            .for_each(|id| _ = map.delete(id.as_bytes()));
+        let (wanted, mut rules) = (rules.len(), rules);
+        rules.retain(|id, rule| {
+            old.get(id) == Some(rule)
+                || map.update(id.as_bytes(), rule.as_bytes(), MapFlags::ANY).is_ok()
+        });
+        self.rules = rules;
+        wanted - self.rules.len()
+    }
+
+    /// Says whether there was room.
+    pub fn set_irq(&self, irq: u32, steering: Option<tt_steering>) -> bool {
+        let map = &self.skel.maps.wake_irqs;
+        match steering {
+            Some(steering) => {
+                map.update(irq.as_bytes(), steering.as_bytes(), MapFlags::ANY).is_ok()
+            }
+            None => map.delete(irq.as_bytes()).is_ok(),
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! Hooks the RDMA modules as they appear.
+
+use std::path::Path;
+use std::thread::JoinHandle;
+
+use libbpf_rs::Link;
+
+use super::kernel::{Kernel, MODULES};
+
+#[derive(Default)]
+enum State {
+    #[default]
+    Absent,
+    Loading(JoinHandle<anyhow::Result<Vec<Link>>>),
+    /// The links also keep the module from being unloaded.
+    Hooked(#[expect(dead_code, reason = "dropping them detaches the hooks")] Vec<Link>),
+    Failed(String),
+}
+
+#[derive(Default)]
+pub struct Modules([State; MODULES.len()]);
+
+/// One that is built in has no state, and without parameters no folder either.
+fn is_live(module: &str) -> bool {
+    let folder = Path::new("/sys/module").join(module);
+    let is_built_in = || match module {
+        "ib_uverbs" => Path::new("/sys/class/infiniband_verbs").exists(),
+        _ => folder.join("parameters").exists(),
+    };
+    std::fs::read_to_string(folder.join("initstate"))
+        .map_or_else(|_| is_built_in(), |state| state.trim() == "live")
+}
+
+impl Modules {
+    /// With `look`, it also looks for new ones.
+    pub fn follow(&mut self, kernel: &Kernel, look: bool) {
+        for ((module, hooks), state) in MODULES.into_iter().zip(&mut self.0) {
+            *state = match std::mem::take(state) {
+                State::Absent if look && is_live(module) => {
+                    let hook = kernel.hooker(hooks);
+                    let work = || {
+                        let us = Some(rustix::thread::gettid());
+                        let _ = rustix::process::setpriority_process(
+                            us,
+                            trimtab_machinery::station::bulk_nice(),
+                        );
+                        hook()
+                    };
+                    let started = trimtab_machinery::crew::spawn("trimtab-hook", work);
+                    started.map_or(State::Absent, State::Loading)
+                }
+                State::Loading(thread) if thread.is_finished() => {
+                    match thread.join().unwrap_or_else(|_| Err(anyhow::anyhow!("a panic"))) {
+                        Ok(links) => {
+                            tracing::info!("wake: watching {module}");
+                            State::Hooked(links)
+                        }
+                        Err(error) => {
+                            let failure = format!("cannot hook the module {module}: {error:#}");
+                            tracing::warn!("wake: {failure}");
+                            State::Failed(failure)
+                        }
+                    }
+                }
+                State::Failed(_) if look && !is_live(module) => State::Absent,
+                same => same,
+            };
+        }
+    }
+
+    pub fn hooked(&self) -> Vec<String> {
+        let hooked = MODULES.iter().zip(&self.0).filter(|(_, s)| matches!(s, State::Hooked(_)));
+        hooked.map(|((module, _), _)| (*module).to_owned()).collect()
+    }
+
+    pub fn failures(&self) -> impl Iterator<Item = String> {
+        self.0.iter().filter_map(|state| match state {
+            State::Failed(cause) => Some(cause.clone()),
+            _ => None,
+        })
+    }
+}
