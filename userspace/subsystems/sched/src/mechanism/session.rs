@@ -69,6 +69,11 @@ impl Enclave {
         };
         let mut state = lock(&self.state);
         self.hand_over(&mut state, Some(owner));
+        // Nobody decides until then, and the new policy's own process may be among those that wait.
+        if state.plan.as_ref().is_some_and(|(plan, _)| plan.engine_class().is_some()) {
+            self.flag(offset_of!(tt_enclave, briefing)).store(1, SeqCst);
+            self.shared.kernel.kick(&self.set);
+        }
         (state.policy, state.watch, state.lapse) = (policy.to_owned(), watch, None);
         Ok(Session {
             enclave: Arc::clone(self),
