@@ -148,6 +148,7 @@ mod tests {
     fn a_released_daemons_status_gives_every_metric_that_it_had() {
         let text = rendered(include_str!("../../../tests/released/dabb856/json/status.json"));
         let released = include_str!("../../../tests/released/dabb856/metrics.txt");
+        let (_headers, released) = released.split_once("\n\n").unwrap();
         let series = |line: &str| line.rsplit_once(' ').unwrap().0.to_owned();
         let now: Vec<String> = text.lines().map(series).collect();
         assert!(released.lines().count() > 200);

@@ -41,7 +41,7 @@ struct Running<H: Home> {
     mechanism: H::Mechanism,
     /// With swaps.
     config: H::Config,
-    /// `None` where a policy could not start.
+    /// `None` where no policy has had a link.
     seats: Vec<Option<Seated>>,
     /// Of the mechanism's seatings, the one in which they were started.
     seating: Option<u64>,
@@ -106,12 +106,14 @@ impl<H: Home> Running<H> {
         if let Some(frames) = frames {
             driver = Box::new(Recorder::new(driver, frames));
         }
+        // Whether or not it then starts, since a policy that fails is briefed again after a pause.
+        let seated = Seated { name: name.clone(), program, placement };
+        let _old = self.seats[seat].replace(seated);
         if let Some(mut link) = link {
             let engine = move || trimtab_engine::run(&mut link, &mut *driver);
             crew::spawn(H::Mechanism::THREAD, engine)?;
-            self.mechanism.await_start(seat).with_context(|| name.clone())?;
+            self.mechanism.await_start(seat).context(name)?;
         }
-        self.seats[seat] = Some(Seated { name, program, placement });
         Ok(())
     }
 
@@ -123,8 +125,9 @@ impl<H: Home> Running<H> {
         frames: Frames,
     ) -> Result<Choice> {
         let (old, new) = (self.choice(seat), tried.choice.clone());
+        let was_taken = self.seats[seat].is_some();
         if let Err(refusal) = self.start(seat, tried, frames) {
-            if self.seats[seat].is_some()
+            if was_taken
                 && let Err(cause) =
                     self.try_out(seat, &old).and_then(|it| self.start(seat, it, None))
             {
@@ -325,6 +328,10 @@ impl<H: Home> Supervisor<H> {
             self.running.take_if(|_| is_new);
             return result;
         }
+        // The seats are still the old config's.
+        if result.is_err() && running.config.unseats(&config) {
+            return result;
+        }
         let old = std::mem::replace(&mut running.config, config);
         if running.follow_seating() || old.unseats(&running.config) {
             running.seats = tried.iter().map(|_| None).collect();
@@ -376,8 +383,10 @@ impl<H: Home> Service for Supervisor<H> {
                 return Ok(());
             };
             let each = (0..running.seats.len()).map(|seat| {
-                let lost =
-                    !running.choice(seat).is_program() && running.mechanism.standing(seat).fallback;
+                // An urgent policy falls back as soon as its agent is lost, and should not sit out a pause.
+                let lost = H::Mechanism::URGENT
+                    && !running.choice(seat).is_program()
+                    && running.mechanism.standing(seat).fallback;
                 let misplaced = running.seats[seat]
                     .as_ref()
                     .is_some_and(|it| running.offload.is_misplaced(&it.placement));

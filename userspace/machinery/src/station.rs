@@ -116,6 +116,16 @@ impl<M: Mechanism> Shared<M> {
     }
 }
 
+/// Held by a station's thread. However that ends, nobody goes on waiting for it.
+struct Presence<M: Mechanism>(Arc<Shared<M>>);
+
+impl<M: Mechanism> Drop for Presence<M> {
+    fn drop(&mut self) {
+        lock(&self.0.state).iter_mut().for_each(|state| state.stopping = true);
+        self.0.started.notify_all();
+    }
+}
+
 impl<M: Mechanism> Engine<M> {
     fn set_nice(&self, nice: i32) {
         self.thread.iter().for_each(|thread| _ = setpriority_process(Some(*thread), nice));
@@ -237,8 +247,9 @@ impl<M: Mechanism> Station<M> {
         let state = State { mechanism, engine: None, events, standing, dormant, stopping: false };
         let shared =
             Arc::new(Shared { state: Mutex::new(Some(state)), started: Condvar::new(), bell });
-        let ours = Arc::clone(&shared);
+        let presence = Presence(Arc::clone(&shared));
         let work = move || {
+            let ours = &presence.0;
             let _ = setpriority_process(Some(rustix::thread::gettid()), M::NICE);
             let mut woken = Vec::with_capacity(3);
             loop {
@@ -316,7 +327,7 @@ impl<M: Mechanism> Station<M> {
         let started = |state: &Option<State<M>>| state.as_ref()?.engine.as_ref()?.started.clone();
         let (state, _) = (self.shared.started)
             .wait_timeout_while(lock(&self.shared.state), (M::DEADLINE * 10).into(), |state| {
-                started(state).is_none()
+                started(state).is_none() && state.as_ref().is_some_and(|state| !state.stopping)
             })
             .unwrap_or_else(PoisonError::into_inner);
         started(&state)
@@ -374,5 +385,42 @@ impl<M: Mechanism> Link<M::Subsystem> for Port<M> {
 
     fn fail(&mut self, cause: &str) -> std::result::Result<(), Closed> {
         self.tell(|engine| engine.reply = Some(Err(cause.to_owned())))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Broken;
+
+    impl Mechanism for Broken {
+        type Subsystem = trimtab_policy::wake::Wake;
+        const DEADLINE: Span = Span::secs(3600);
+        const NICE: i32 = 0;
+
+        fn doorbell(&self) -> Option<impl AsFd> {
+            None::<OwnedFd>
+        }
+        fn tend(&mut self, now: Time, _: &mut Vec<Event<Self>>) -> Time {
+            now + Span::secs(1)
+        }
+        fn brief(&mut self, _: Time, _: &mut Vec<Event<Self>>) {
+            panic!("at every briefing");
+        }
+        fn submit(&mut self, _: Time, _: &[Decision<Self>], _: &mut Vec<Event<Self>>) {}
+        fn cover(&mut self, _: bool) {}
+    }
+
+    #[test]
+    fn nobody_waits_for_a_station_that_has_panicked() {
+        let crew = crew::Crew::new(|| {});
+        let mut station = crew.enter(|| Station::start(Broken)).unwrap().unwrap();
+        for _ in 0..2 {
+            let _port = station.open("any");
+            assert_eq!(station.await_start().unwrap_err().0, "the policy was never briefed");
+        }
+        drop(station);
+        assert_eq!(crew.panic(), Some("at every briefing"));
     }
 }
