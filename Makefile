@@ -34,10 +34,11 @@ test: guest
 	@scripts/test.sh $(ONLY)
 
 # PARTS="kernels soak" runs only those. docs/developing.md lists them.
-PARTS = more api
+PARTS = more api cluster
 test-more: guest
 	@$(if $(filter api,$(PARTS)),scripts/released.sh check)
-	@$(if $(filter-out api,$(PARTS)),scripts/test.sh $(filter-out api,$(PARTS)))
+	@$(if $(filter-out api cluster,$(PARTS)),scripts/test.sh $(filter-out api cluster,$(PARTS)))
+	@$(if $(filter cluster,$(PARTS)),scripts/cluster.sh)
 
 # SEED=N repeats the faults of an earlier run.
 soak: guest

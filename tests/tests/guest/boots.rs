@@ -54,16 +54,20 @@ boots! {
     /// For what the kernels do differently with cgroups.
     CGROUPS: [("6.18", MAIN), ("6.16", "kernels"), ("newest", "kernels")], [COUNTED, QUICK, "--cpus 2"];
     FOUR: [("6.18", MAIN)], [COUNTED, QUICK, "--cpus 4"];
+    /// The same, for the faults that other schedulers' users have hit.
+    FAULTS: [("6.18", "faults")], [COUNTED, QUICK, "--cpus 4"];
     /// The same on the other kernels.
     FOUR_MORE: [("6.16", "kernels"), ("newest", "kernels")], [COUNTED, QUICK, "--cpus 4"];
     /// Two NUMA nodes, each a socket with one core of two CPUs.
-    NUMA: [("6.18", MAIN)], [COUNTED, QUICK, "--cpus 4,sockets=2,threads=2 --node 1G,cpus=0-1 --node 1G,cpus=2-3"];
+    NUMA: [("6.18", "topology")], [COUNTED, QUICK, "--cpus 4,sockets=2,threads=2 --node 1G,cpus=0-1 --node 1G,cpus=2-3"];
     /// Every kernel with sched_ext, at its defaults.
-    STOCK: [("6.16", MAIN), ("6.18", MAIN), ("newest", MAIN)], [COUNTED];
+    STOCK: [("6.16", "kernels"), ("6.18", MAIN), ("newest", "kernels")], [COUNTED];
+    /// For their verifiers.
+    OTHERS: [("6.16", MAIN), ("newest", MAIN)], [COUNTED, QUICK];
     NO_SCHED_EXT: [("6.12", MAIN)], [COUNTED, QUICK];
     /// Four CPUs that really run at once. Any of them can lose its host CPU for longer than a deadline.
     RACING: [("6.18", MAIN)], [QUICK, "--cpus 4"];
-    LARGE: [("6.18", MAIN)], [COUNTED, QUICK, "--cpus 2,maxcpus=512,sockets=256,cores=2"];
+    LARGE: [("6.18", "topology")], [COUNTED, QUICK, "--cpus 2,maxcpus=512,sockets=256,cores=2"];
     SYSTEMD: [("6.18", "packages")], [COUNTED, QUICK, "--cpus 2 --systemd"], "packages";
     LOADER: [("6.18", "loader")], [COUNTED, QUICK, "--cpus 2 --systemd"], "packages loader";
     CARGO: [("6.18", "cargo")], [COUNTED, QUICK, "--cpus 2"], "cargo";

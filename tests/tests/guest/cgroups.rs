@@ -130,11 +130,13 @@ fn groups_within_their_shares_are_not_put_behind_beside_a_light_hog() {
         (0..32).find(|slot| group_in(*slot)["id"] == id).expect("its slot")
     });
     let behind = |slot| group_in(slot)["ahead_ns"].as_f64().unwrap() / 1e9;
-    let [first, second, hog] = rates(3.0, || slots.map(behind));
-    println!("the shares of the time spent behind: {first} and {second}, and the hog's {hog}");
-    assert!(first < 0.15 && second < 0.15, "{first} {second}");
-    // The figure does move, and `why` has it, for the group that takes more than its share.
-    assert!(hog > 0.0 && sh("trimtab why hog").ok().contains("behind other cgroups for"));
+    let shares = rates(3.0, || [behind(slots[0]), behind(slots[1])]);
+    println!("the shares of the time spent behind: {shares:?}");
+    assert!(shares.iter().all(|share| *share < 0.15), "{shares:?}");
+    // The figure does move, and `why` has it, once the hog keeps another group waiting.
+    let (before, _rival) = (behind(slots[2]), first.spin(BUSY));
+    wait_until("the hog to be put behind", || behind(slots[2]) > before + 0.1);
+    assert!(sh("trimtab why hog").ok().contains("behind other cgroups for"));
     daemon.finish();
 }
 

@@ -14,7 +14,7 @@ use trimtab_tests::trace::longest_wait_during;
 
 use crate::{as_realtime, assert_near, pin, spin};
 
-#[test(FOUR)]
+#[test(FAULTS)]
 fn nice_values_give_nine_to_one_and_follow_a_renice() {
     let daemon = Daemon::shared(&sched("fair", ""));
     let tasks =
@@ -31,7 +31,7 @@ fn nice_values_give_nine_to_one_and_follow_a_renice() {
     daemon.finish();
 }
 
-#[test(FOUR)]
+#[test(FAULTS)]
 fn nothing_waits_over_a_second_behind_favoured_tasks() {
     let favoured = Cgroup::new("favoured").with("cpu.weight", "10000");
     let daemon = Daemon::shared(&sched("fair", ""));
@@ -64,7 +64,7 @@ fn nothing_waits_over_a_second_behind_favoured_tasks() {
     daemon.finish();
 }
 
-#[test(FOUR, FOUR_MORE)]
+#[test(FAULTS, FOUR_MORE)]
 fn a_free_task_leaves_a_real_time_spinners_cpu_and_an_ejection_is_explained_and_mended() {
     // The variable is how every scx scheduler's stall timeout is shortened.
     let daemon = Daemon::launch("env SCX_TIMEOUT_MS=4000 trimtab run", &sched("fair", ""));
@@ -111,7 +111,7 @@ fn a_free_task_leaves_a_real_time_spinners_cpu_and_an_ejection_is_explained_and_
     daemon.stop();
 }
 
-#[test(FOUR)]
+#[test(FAULTS)]
 fn affinities_and_cpusets_that_change_every_millisecond_only_cause_refusals() {
     let (daemon, group) = (Daemon::start("fifo"), Cgroup::new("restless"));
     let task = group.spin("--threads 50 --nap-us 3000 --burst-us 200");
@@ -132,7 +132,7 @@ fn affinities_and_cpusets_that_change_every_millisecond_only_cause_refusals() {
     daemon.finish();
 }
 
-#[test(FOUR)]
+#[test(FAULTS)]
 fn an_engine_that_page_faults_under_swap_pressure_is_covered_for_and_rejoins() {
     sh("modprobe zram && echo 256M >/sys/block/zram0/disksize && mkswap /dev/zram0 && swapon /dev/zram0").ok();
     let squeezed = Cgroup::new("squeezed");
@@ -151,7 +151,7 @@ fn an_engine_that_page_faults_under_swap_pressure_is_covered_for_and_rejoins() {
     sh("swapoff /dev/zram0 && echo 1 >/sys/block/zram0/reset").ok();
 }
 
-#[test(FOUR)]
+#[test(FAULTS)]
 fn cpus_go_offline_and_online_under_load() {
     let web = Cgroup::new("web");
     let daemon = Daemon::with_config(&sched(
@@ -181,7 +181,7 @@ fn cpus_go_offline_and_online_under_load() {
     daemon.stop();
 }
 
-#[test(FOUR)]
+#[test(FAULTS)]
 fn sysrq_ejects_us_for_good_and_another_scheduler_is_left_alone() {
     let daemon = Daemon::start("fair");
     write("/proc/sysrq-trigger", "S");
@@ -212,7 +212,7 @@ fn sysrq_ejects_us_for_good_and_another_scheduler_is_left_alone() {
     daemon.stop();
 }
 
-#[test(FOUR)]
+#[test(FAULTS)]
 fn three_thousand_cgroups_come_and_go_with_their_names_reused() {
     let parent = Cgroup::new("many").with("cgroup.subtree_control", "+cpu");
     let daemon = Daemon::with_config(&sched("slo", "params = { batch = ['many/*'] }"));
@@ -253,7 +253,7 @@ fn three_thousand_cgroups_come_and_go_with_their_names_reused() {
     daemon.finish();
 }
 
-#[test(FOUR)]
+#[test(FAULTS)]
 fn cgroup_v1_a_missing_controller_and_a_namespace_each_get_one_message() {
     let config = sched("slo", "params = { batch = ['batch'] }");
     let inner = Cgroup::new("inner");
@@ -290,7 +290,7 @@ fn cgroup_v1_a_missing_controller_and_a_namespace_each_get_one_message() {
     daemon.finish();
 }
 
-#[test(FOUR)]
+#[test(FAULTS)]
 fn cgroups_are_followed_on_a_host_that_has_no_inotify_instance_left() {
     let (limit, parent) = ("/proc/sys/fs/inotify/max_user_instances", Cgroup::new("shop"));
     let usual = read(limit);

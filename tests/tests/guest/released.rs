@@ -117,6 +117,7 @@ fn its_agent_runs_every_subsystem_and_its_json_fields_and_maps_are_all_there() {
     sh("trimtab swap wake puppet").ok();
     assert_eq!(status()["wake"]["engine"], "local");
     assert!(sh("trimtab status").ok().contains("it has no wake policy `puppet`"));
+    sh("trimtab reload").ok();
 
     for (command, old) in [
         ("status", released!("json/status.json")),
