@@ -16,6 +16,18 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
+/*
+ * scx's own, with its result hidden from the optimiser. In a loop, clang 19 splits a comparison
+ * with a maximum into two, and forgets that this one is signed. A time just ahead then seems ages
+ * ago.
+ */
+#define time_delta(after, before)                                                                  \
+	({                                                                                         \
+		s64 __delta = time_delta(after, before);                                           \
+		barrier_var(__delta);                                                              \
+		__delta;                                                                           \
+	})
+
 #define LOAD(x) (*(volatile typeof(x) *)&(x))
 #define STORE(x, value) (LOAD(x) = (value))
 
