@@ -163,9 +163,6 @@ __noinline bool pick(struct search *s __arg_nonnull)
 	if (unlikely(c->own_waiting > 0) && own_first &&
 	    (take_first(s, CPU_QUEUES + s->cpu, false) || s->pending))
 		return true;
-	/* An engine that lost its CPU to its own transaction would get one step to each tick. */
-	if (s->lane == OWN_LANE && c->shielded && s->mid_slice && own_first)
-		return false;
 	crowded = nr_domains > 1 ? crowded_shard(s) : -1;
 	if (crowded >= 0 && take_from_shard(s, crowded, false)) {
 		COUNT(steals);
