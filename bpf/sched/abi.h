@@ -73,7 +73,7 @@ struct tt_enclave {
 	u32 slot;
 	enum tt_lapse lapse; /* why BPF last moved to the fallback slot */
 	u64 fallbacks;
-	u32 briefing; /* BPF runs the tasks of every class while the host lists them */
+	u32 briefing; /* BPF runs the tasks of every class until an engine knows of them */
 	u32 pad0[11];
 	/* Written while an engine takes part. */
 	u64 owed_since;

@@ -162,8 +162,17 @@ impl Inbox {
         const RECORD: usize = size_of::<tt_pinned_event>();
         let kernel = &enclave.shared.kernel;
         let (mut tasks, mut decoder) = (Waiting::default(), Decoder::new(enclave));
-        let mut heard = Vec::new();
-        self.read(enclave, &mut heard);
+        // A CPU says only once that it is free, so that word must not be dropped with the rest.
+        let (mut heard, mut idle) = (Vec::new(), CpuSet::default());
+        let mut read = |heard: &mut Vec<Event>| {
+            self.read(enclave, heard);
+            for event in heard {
+                if let Event::Idle(cpu) = event {
+                    idle.insert(*cpu);
+                }
+            }
+        };
+        read(&mut heard);
         heard.clear();
         enclave.flag(offset_of!(tt_enclave, overflowed)).store(0, SeqCst);
 
@@ -182,15 +191,12 @@ impl Inbox {
                 usize::from(record[offset_of!(tt_event, enclave)]) == enclave.index
             });
             heard.extend(ours.filter_map(|record| decoder.decode(record)));
-            if done {
-                enclave.flag(offset_of!(tt_enclave, briefing)).store(0, SeqCst);
-                kernel.kick(&enclave.set);
-            }
-            self.read(enclave, &mut heard);
+            read(&mut heard);
             heard.drain(..).for_each(|event| tasks.hear(event));
         }
         events.extend(tasks.into_events());
-        events.extend(enclave.set.iter().filter(|cpu| kernel.is_idle(*cpu)).map(Event::Idle));
+        let is_idle = |cpu: &CpuId| idle.contains(*cpu) || kernel.is_idle(*cpu);
+        events.extend(enclave.set.iter().filter(is_idle).map(Event::Idle));
         Ok(())
     }
 }

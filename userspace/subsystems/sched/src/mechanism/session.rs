@@ -33,6 +33,8 @@ enum Phase {
     Starting,
     /// The policy has yet to hear of the waiting tasks.
     Listing,
+    /// It has heard. BPF runs them until it answers, since its own process may be one of them.
+    Listed,
     Running,
 }
 
@@ -237,6 +239,10 @@ impl Session {
                 _ => {}
             }
         }
+        if self.phase == Phase::Listed {
+            enclave.flag(offset_of!(tt_enclave, briefing)).store(0, SeqCst);
+            (self.phase, kicks) = (Phase::Running, Some(enclave.set));
+        }
         if let Some(cpus) = kicks {
             enclave.shared.kernel.kick(&cpus);
         }
@@ -267,10 +273,10 @@ impl Link<Sched> for Session {
             let until = match self.phase {
                 Phase::Resting(until) => Some(until),
                 Phase::Starting | Phase::Listing => Some(Time(0)),
-                Phase::Running if self.watching => {
+                Phase::Listed | Phase::Running if self.watching => {
                     Some(self.wake.unwrap_or(Time(u64::MAX)).min(now() + WATCH_INTERVAL))
                 }
-                Phase::Running => self.wake,
+                Phase::Listed | Phase::Running => self.wake,
             };
             if !matches!(self.phase, Phase::Starting | Phase::Listing | Phase::Resting(Time(0))) {
                 self.inbox.wait(&enclave, until.map(|until| (until - now()).max(LEAST_PAUSE)));
@@ -292,7 +298,7 @@ impl Link<Sched> for Session {
                 }
                 Phase::Listing => match self.inbox.brief(&enclave, events) {
                     Ok(()) => {
-                        self.phase = Phase::Running;
+                        self.phase = Phase::Listed;
                         return Ok(Step { now, briefing: None });
                     }
                     Err(error) => self.rest(&mut state, error.to_string(), now),
@@ -303,7 +309,7 @@ impl Link<Sched> for Session {
                     tracing::debug!("{}: the event ring overflowed; briefing afresh", state.policy);
                     return Ok(self.begin_briefing(&mut state, events, now));
                 }
-                Phase::Running => {
+                Phase::Listed | Phase::Running => {
                     self.collect(&mut state, events, now);
                     if !events.is_empty() || self.wake.is_some_and(|wake| wake <= now) {
                         return Ok(Step { now, briefing: None });
