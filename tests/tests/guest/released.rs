@@ -149,7 +149,7 @@ fn its_agent_runs_every_subsystem_and_its_json_fields_and_maps_are_all_there() {
     for (command, old) in [
         ("restore --json", released!("json/restore.json")),
         (
-            "profile --json --time 100ms /dev/nullb0 && rm -r /var/lib/trimtab/profiles",
+            "profile --json --time 400ms /dev/nullb0 && rm -r /var/lib/trimtab/profiles",
             released!("json/profile.json"),
         ),
         ("compare --json --runs 2 --policy fair -- true", released!("json/compare.json")),

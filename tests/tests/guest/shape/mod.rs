@@ -5,29 +5,43 @@ mod kernels;
 mod links;
 mod profiles;
 
-use trimtab_tests::guest::{rates, wait_until};
+use std::time::{Duration, Instant};
+
+use trimtab_tests::guest::wait_until;
 use trimtab_tests::shape::flow_status;
 
 const GREEDY: &str = "class = 'opportunistic'";
 
-/// Each total grows at its rate, within this part of it. It waits for the rates to come near, and then
-/// one new window of a second decides, so that no lucky window can pass for them.
+/// The slope of the line that best fits each total over a window. `io.max` lets requests through in ten
+/// lumps a second, so the two ends of a window alone could be a tenth out.
+fn slopes<const N: usize>(seconds: u64, totals: impl Fn() -> [f64; N]) -> [f64; N] {
+    let (began, mut samples) = (Instant::now(), Vec::new());
+    while began.elapsed() < Duration::from_secs(seconds) {
+        let reading = Instant::now();
+        samples.push((totals(), began.elapsed().as_secs_f64()));
+        std::thread::sleep((3 * reading.elapsed()).max(Duration::from_millis(5)));
+    }
+    let middle = samples.iter().map(|(_, at)| at).sum::<f64>() / samples.len() as f64;
+    let spread: f64 = samples.iter().map(|(_, at)| (at - middle).powi(2)).sum();
+    std::array::from_fn(|index| {
+        let grown = |totals: &[f64; N]| totals[index] - samples[0].0[index];
+        samples.iter().map(|(totals, at)| (at - middle) * grown(totals)).sum::<f64>() / spread
+    })
+}
+
+/// Each total grows at its rate, within this part of it. It waits for the rates to get there, and then
+/// one new and longer window decides, so that no lucky window can pass for them.
 #[track_caller]
 fn await_rates<const N: usize>(expected: [f64; N], part: f64, totals: impl Fn() -> [f64; N]) {
-    let within = |measured: [f64; N], part: f64| {
+    let within = |measured: [f64; N]| {
         measured.iter().zip(expected).all(|(rate, goal)| (rate - goal).abs() <= part * goal)
     };
     let (mut seen, status) = (Vec::new(), trimtab_tests::shape::status);
-    let mut settling =
-        (0..12).map(|_| rates(0.5, &totals)).inspect(|measured| seen.push(*measured));
-    let settled = settling.any(|measured| within(measured, 2.0 * part));
-    assert!(settled, "the rates never came near {expected:?}: {seen:.1?}\n{:#}", status());
-    let measured = rates(1.0, &totals);
-    assert!(
-        within(measured, part),
-        "after {seen:.1?}, {measured:.1?} is not {expected:?}\n{:#}",
-        status()
-    );
+    let settled = (0..8).map(|_| slopes(1, &totals)).inspect(|it| seen.push(*it)).any(within);
+    assert!(settled, "the rates never came to {expected:?}: {seen:.1?}\n{:#}", status());
+    let measured = slopes(2, &totals);
+    println!("after {seen:.1?}: {measured:.1?} for {expected:?}");
+    assert!(within(measured), "{measured:.1?} is not {expected:?}\n{:#}", status());
 }
 
 #[track_caller]
