@@ -49,7 +49,7 @@ fn credit_commitments_and_costly_requests_keep_to_their_classes() {
     let (_disk, [a, b, c]) = (NullDisk::new(64), ["a", "b", "c"].map(tenant));
     let start =
         |flows: &[String]| Daemon::with_config(&(NullDisk::STATED.to_owned() + &flows.concat()));
-    let daemon = start(&[flow("a", DISK, "iops = 400\nclass = 'burst'\npeak = 4\ncredit = '3s'")]);
+    let daemon = start(&[flow("a", DISK, "iops = 400\nclass = 'burst'\npeak = 4\ncredit = '7s'")]);
     let job = a.fio("");
     await_rates([1600.0], 0.08, || [a.io("rios")]);
     await_rates([400.0], 0.03, || [a.io("rios")]);

@@ -37,7 +37,11 @@ fn await_rates<const N: usize>(expected: [f64; N], part: f64, totals: impl Fn() 
         measured.iter().zip(expected).all(|(rate, goal)| (rate - goal).abs() <= part * goal)
     };
     let (mut seen, status) = (Vec::new(), trimtab_tests::shape::status);
-    let settled = (0..8).map(|_| slopes(1, &totals)).inspect(|it| seen.push(*it)).any(within);
+    // Twice running, since a rate may pass its goal on the way to making up for lost time.
+    let settled = (0..12).any(|_| {
+        seen.push(slopes(1, &totals));
+        matches!(seen[..], [.., before, last] if within(before) && within(last))
+    });
     assert!(settled, "the rates never came to {expected:?}: {seen:.1?}\n{:#}", status());
     let measured = slopes(2, &totals);
     println!("after {seen:.1?}: {measured:.1?} for {expected:?}");
