@@ -20,7 +20,7 @@ const SHORT_LEASES: &str = "--lease-seconds 5";
 /// One node of each layout. The second also schedules.
 fn boot(plane: &Plane) -> [Guest; 2] {
     let (a, b) = (Booting::new(plane, "a", 2), Booting::new(plane, "b", 3));
-    let sched = "[sched]\npolicy = 'slo'\ndeadline = '1s'";
+    let sched = "[sched]\npolicy = 'slo'";
     [a.join(plane, Layout::Cgroupfs, ""), b.join(plane, Layout::Systemd, sched)]
 }
 
