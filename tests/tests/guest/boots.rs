@@ -45,6 +45,8 @@ boots! {
     BUDGETS: [("6.18", MAIN)], [EXACT, QUICK];
     /// For shaping and wake-ups.
     DEVICES: [("6.18", MAIN)], [EXACT, QUICK];
+    /// For what a disk gives over many seconds.
+    DISKS: [("6.18", "disks")], [EXACT, QUICK];
     /// With a second node that has no CPU.
     TIERED: [("6.18", MAIN)], [EXACT, QUICK, SMALL_NODE];
     /// The same, for each subsystem's main job.

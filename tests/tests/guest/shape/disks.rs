@@ -11,7 +11,7 @@ use crate::{assert_near, metrics};
 
 const DISK: &str = NullDisk::PATH;
 
-#[test(DEVICES)]
+#[test(DISKS)]
 fn a_device_with_less_than_is_stated_costs_the_greedy_flow_and_low_demand_does_not() {
     // The greedy flow can hold every tag, so the other waits with nothing in flight.
     let (_disk, [db, backup]) = (NullDisk::with_tags(64, 64), ["db", "backup"].map(tenant));
@@ -31,7 +31,7 @@ fn a_device_with_less_than_is_stated_costs_the_greedy_flow_and_low_demand_does_n
     daemon.stop();
 }
 
-#[test(DEVICES)]
+#[test(DISKS)]
 fn a_request_that_the_kernel_splits_is_one_operation() {
     let (_disk, db) = (NullDisk::new(64), tenant("db"));
     write("/sys/block/nullb0/queue/max_sectors_kb", "4");
@@ -44,7 +44,7 @@ fn a_request_that_the_kernel_splits_is_one_operation() {
     daemon.stop();
 }
 
-#[test(DEVICES)]
+#[test(DISKS)]
 fn credit_commitments_and_costly_requests_keep_to_their_classes() {
     let (_disk, [a, b, c]) = (NullDisk::new(64), ["a", "b", "c"].map(tenant));
     let start =
@@ -76,7 +76,7 @@ fn credit_commitments_and_costly_requests_keep_to_their_classes() {
     daemon.stop();
 }
 
-#[test(DEVICES)]
+#[test(DISKS)]
 fn flows_come_and_go_without_touching_the_rest_and_show_in_every_tool() {
     let (disk, [db, late]) = (NullDisk::new(64), ["db", "late"].map(tenant));
     let base = format!(
@@ -159,7 +159,7 @@ fn a_wrong_policy_a_dead_daemon_and_an_operator_each_leave_sane_limits() {
     sh("trimtab restore").ok();
 }
 
-#[test(DEVICES)]
+#[test(DISKS)]
 fn partitions_volumes_and_buffered_writes_hold_the_rate_or_say_that_they_do_not() {
     let (disk, db) = (NullDisk::new(64), tenant("db"));
     sh("echo , | sfdisk -q /dev/nullb0 && modprobe dm_mod").ok();

@@ -11,7 +11,7 @@ fn bytes_a_second(point: &Value) -> f64 {
     point["size"].as_f64().unwrap() * point["per_second"].as_f64().unwrap()
 }
 
-#[test(DEVICES)]
+#[test(DISKS)]
 fn a_disk_is_measured_never_written_while_it_holds_data_and_admits_by_its_profile() {
     let _disk = NullDisk::new(8);
     let config = |iops: u32| flow("db", NullDisk::PATH, &format!("iops = {iops}\nsize = '16KiB'"));
@@ -46,7 +46,7 @@ fn a_disk_is_measured_never_written_while_it_holds_data_and_admits_by_its_profil
     sh("cmp -n 8388608 /dev/nullb0 /dev/zero").ok();
 }
 
-#[test(DEVICES)]
+#[test(DISKS)]
 fn an_interface_is_measured_only_against_a_named_peer() {
     let _link = Link::new(1);
     sh("trimtab profile out").refused("it needs a peer");
