@@ -13,25 +13,29 @@ usage() {
 		  --cpus SPEC       a count (default 2), or QEMU's -smp form: 4,threads=2 or 2,maxcpus=512
 		  --memory SIZE     default 2G
 		  --icount          the clock counts instructions; one CPU by default, and several take turns
+		  --lockstep        the same, but each CPU has a whole instruction a nanosecond; it builds a QEMU once
 		  --instruction-ns N  with --icount, how long one takes: 1 (the default), 2, 4 or 8
 		  --node SPEC       adds a NUMA node: its memory, then any CPUs, as in 1G,cpus=0-1; repeatable
 		  --device SPEC     adds a QEMU device; repeatable
 		  --qemu ARG        passes one argument to QEMU; repeatable
 		  --append TEXT     adds to the kernel's command line
 		  --bin FILE        puts a file or folder in /usr/local/bin; repeatable
+		  --servers         boots the larger disk, which has the programs that benchmarks run
 		  --out FOLDER      receives what the command leaves in /host/out
 		  --systemd         boots systemd and runs the command as a service
 		  --card            adds a PCI device at 00:05.0 whose other end is an aarch64 guest that runs
 		                    trimtab-agent, and has power while the file /host/card exists
-		  --timeout SECS    prints the console and exits 124 after this long (default 600)
+		  --timeout SECS    has the kernel dump its tasks, prints the console and exits 124 after this long (default 600)
 	TEXT
 }
 
 kernel=6.18 cpus="" shift_by=0 nodes=0 memory=2G limit=600 append="" out="" icount="" systemd="" card=""
-extra=() binaries=()
+qemu=qemu-system-x86_64 servers="" extra=() binaries=()
 while [ $# -gt 0 ]; do
 	case $1 in
 	--icount) icount=1 ;;
+	--lockstep) icount=1 && qemu=$("$ROOT/scripts/guest/lockstep.sh") ;;
+	--servers) servers=bench ;;
 	--systemd) systemd=1 ;;
 	--card) card=1 ;;
 	--kernel | --cpus | --instruction-ns | --node | --memory | --device | --qemu | --append | --bin | --out | --timeout)
@@ -66,7 +70,7 @@ done
 
 has_qemu || die "QEMU 10 or newer is needed; run scripts/setup.sh guest"
 kernel_dir=$("$ROOT/scripts/guest/kernel.sh" "$kernel")
-disk=$("$ROOT/scripts/guest/rootfs.sh")
+disk=$("$ROOT/scripts/guest/rootfs.sh" "$servers")
 
 work=$(mktemp -d)
 trap 'kill $(jobs -p) 2>/dev/null || true; rm -rf "$work"' EXIT
@@ -105,11 +109,17 @@ else
 	extra+=(-accel "${TRIMTAB_ACCEL:-tcg,thread=multi}")
 fi
 
+# A guest that is out of time gets an NMI, at which its kernel panics and prints every task and CPU.
+mkfifo "$work"/{monitor.in,monitor.out,never}
+if [ "$limit" != 0 ]; then
+	(read -rt "$limit" <>"$work/never" || { touch "$work/late" && echo nmi >"$work/monitor.in"; }) &>/dev/null &
+fi
+
 status=0
-timeout --foreground "$limit" qemu-system-x86_64 -nodefaults -no-reboot -display none -nic none \
+timeout --foreground $((limit ? limit + 60 : 0)) "$qemu" -monitor "pipe:$work/monitor" -nodefaults -no-reboot -display none -nic none \
 	-machine q35 -cpu Nehalem,+x2apic -smp "${cpus:-2}" -m "$memory" \
 	-kernel "$kernel_dir/vmlinuz" -initrd "$kernel_dir/initramfs" \
-	-append "console=ttyS0 loglevel=5 panic=-1 oops=panic tsc=reliable no_timer_check sysrq_always_enabled$append" \
+	-append "console=ttyS0 loglevel=5 panic=-1 oops=panic unknown_nmi_panic panic_print=0x41 tsc=reliable no_timer_check sysrq_always_enabled$append" \
 	-drive "file=$disk,format=raw,if=virtio,snapshot=on" \
 	-virtfs "local,path=$host,mount_tag=host,security_model=none" \
 	-virtfs "local,path=$kernel_dir/modules,mount_tag=modules,security_model=none,readonly=on" \
@@ -125,9 +135,10 @@ if [ "$status" = 0 ] && [ -s "$host/status" ]; then
 	exit "$(cat "$host/status")"
 fi
 echo "--- the guest's console ---" >&2
-tail -n 200 "$work/console" >&2 || true
-if [ "$status" = 124 ]; then
+if [ -e "$work/late" ]; then
+	cat "$work/console" >&2
 	echo "error: the guest was still running after $limit s" >&2
 	exit 124
 fi
+tail -n 200 "$work/console" >&2 || true
 die "the guest stopped before its command finished"

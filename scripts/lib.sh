@@ -39,6 +39,22 @@ debian_mirror() {
 	printf '%s\n' "${mirror%/}"
 }
 
+# Runs an apt program on lists of its own in $work, so that the machine's are left alone.
+# shellcheck disable=SC2154 # The caller sets $work, and may set $architecture.
+private_apt() {
+	"$1" -o Dir::Etc::sourcelist="$work/sources.list" -o Dir::Etc::sourceparts=/dev/null \
+		-o Dir::State::lists="$work/lists" -o Dir::State::status=/dev/null -o Dir::Cache="$work/cache" \
+		-o APT::Architecture="${architecture:-amd64}" -o APT::Architectures="${architecture:-amd64}" \
+		-o APT::Sandbox::User= "${@:2}"
+}
+
+# Fetches those lists, for the sources that it reads.
+private_sources() {
+	mkdir -p "$work/lists/partial" "$work/cache/archives/partial"
+	cat >"$work/sources.list"
+	private_apt apt-get -qq update >&2
+}
+
 # Serialises work on one cache entry, until the calling script exits.
 lock_cache() {
 	mkdir -p "$CACHE"

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what is missing on Debian 12 or 13. Elsewhere it lists what to install.
-# Usage: setup.sh PART...   where a part is build, guest, card, cluster, lint or bench.
+# Usage: setup.sh PART...   where a part is build, guest, card, cluster, lockstep, lint or bench.
 
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
@@ -8,6 +8,8 @@
 has() { command -v "$1" >/dev/null; }
 has_header() { cc -E -include "$1" -x c /dev/null >/dev/null 2>&1; }
 has_clang() { "$ROOT/scripts/bpf-clang" --version >/dev/null 2>&1; }
+has_meson() { /usr/bin/meson --version 2>/dev/null | grep -E '^(1\.([5-9]|[1-9][0-9])|[2-9])\.' >/dev/null; }
+has_venv() { /usr/bin/python3 -c 'import ensurepip' 2>/dev/null; }
 has_static_busybox() { has busybox && ! ldd "$(command -v busybox)" >/dev/null 2>&1; }
 
 # A package, then the test that says that it is there. Tests of function also work off Debian.
@@ -50,6 +52,18 @@ for part in "$@"; do
 		want openssl has openssl
 		want procps has pgrep
 		;;
+	lockstep)
+		want meson has_meson
+		want ninja-build has ninja
+		want libglib2.0-dev pkg-config --exists glib-2.0
+		want libattr1-dev has_header attr/attributes.h
+		want libcap-ng-dev has_header cap-ng.h
+		want libfdt-dev has_header libfdt.h
+		want python3-venv has_venv
+		want flex has flex
+		want bison has bison
+		want patch has patch
+		;;
 	lint)
 		want clang-format-19 has clang-format-19
 		want shellcheck has shellcheck
@@ -57,7 +71,7 @@ for part in "$@"; do
 		cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
 		;;
 	bench) want gnuplot-nox has gnuplot ;;
-	*) die "there is no part '$part'; choose from build, guest, card, cluster, lint and bench" ;;
+	*) die "there is no part '$part'; choose from build, guest, card, cluster, lockstep, lint and bench" ;;
 	esac
 done
 [ ${#missing[@]} -gt 0 ] || exit 0
@@ -76,15 +90,15 @@ apt_install() {
 
 say "Installing ${missing[*]}"
 as_root apt-get update -q >&2 || say "Some package lists could not be refreshed; going on"
-# Debian 12's own QEMU is too old. Backports are used only where they are asked for by name.
-mapfile -t qemu < <(printf '%s\n' "${missing[@]}" | grep '^qemu-system')
-if [ "$system" = debian-12 ] && [ ${#qemu[@]} -gt 0 ]; then
+# Debian 12's own QEMU and meson are too old. Backports are used only where they are asked for by name.
+mapfile -t newer < <(printf '%s\n' "${missing[@]}" | grep -E '^(qemu-system|meson)')
+if [ "$system" = debian-12 ] && [ ${#newer[@]} -gt 0 ]; then
 	if ! apt-cache policy | grep 'n=bookworm-backports' >/dev/null; then
 		say "Adding bookworm-backports, for QEMU 10"
 		echo "deb [signed-by=$DEBIAN_KEYRING] $(debian_mirror) bookworm-backports main" |
 			as_root tee /etc/apt/sources.list.d/bookworm-backports.list >/dev/null
 		as_root apt-get update -q >&2 || true
 	fi
-	apt_install -t bookworm-backports "${qemu[@]}"
+	apt_install -t bookworm-backports "${newer[@]}"
 fi
 apt_install "${missing[@]}"

@@ -52,9 +52,9 @@ export -f boot
 export files logs
 say "Booting $(wc -l <<<"$boots") guests; each is printed when it ends"
 # shellcheck disable=SC2016 # The inner shell expands this.
-sed -n '/--icount/p' <<<"$boots" | chrt --idle 0 xargs -r -d '\n' -n 1 -P "$(nproc)" bash -c 'boot "$1"' boot &
+sed -nE '/--icount|--lockstep/p' <<<"$boots" | chrt --idle 0 xargs -r -d '\n' -n 1 -P "$(nproc)" bash -c 'boot "$1"' boot &
 while read -r row; do
-	[[ $row = *--icount* ]] || boot "$row"
+	[[ $row =~ --icount|--lockstep ]] || boot "$row"
 done <<<"$boots"
 wait $!
 [ ! -e "$logs/failed" ] || die "these boots failed:"$'\n'"$(cat "$logs/failed")"

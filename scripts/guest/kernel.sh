@@ -14,20 +14,12 @@ dir=$CACHE/kernels/$series${2:+-$2}
 early=$ROOT/scripts/guest/initramfs-init
 initramfs=$dir/initramfs-$(digest "$early").cpio
 
-private_apt() {
-	"$1" -o Dir::Etc::sourcelist="$work/sources.list" -o Dir::Etc::sourceparts=/dev/null \
-		-o Dir::State::lists="$work/lists" -o Dir::State::status=/dev/null \
-		-o Dir::Cache="$work/cache" -o APT::Architecture="$architecture" -o APT::Architectures="$architecture" \
-		-o APT::Sandbox::User= "${@:2}"
-}
-
 fetch() {
 	local suite image release packages deb
-	mkdir -p "$work/lists/partial" "$work/cache/archives/partial" "$work/tree" "$work/out/modules"
+	mkdir -p "$work/tree" "$work/out/modules"
 	for suite in trixie trixie-backports; do
 		echo "deb [arch=$architecture signed-by=$DEBIAN_KEYRING] $(debian_mirror) $suite main"
-	done >"$work/sources.list"
-	private_apt apt-get -qq update >&2
+	done | private_sources
 
 	# Point releases come and go, so take the series' latest.
 	local wanted=${series//./\\.} flavour=${architecture/arm64/cloud-arm64}
