@@ -90,13 +90,13 @@ pub fn targets() {
 }
 
 pub fn curve() {
-    const LOADS: [u32; 5] = [10, 30, 50, 70, 80];
+    const LOADS: [u32; 6] = [10, 30, 50, 70, 80, 90];
     let table = Table::new(
         "Wave's mix: short p99 in µs by load, instruction-counted",
-        &["Scheduler", "10%", "30%", "50%", "70%", "80%"],
+        &["Scheduler", "10%", "30%", "50%", "70%", "80%", "90%"],
     );
     let mut data = String::new();
-    for scheduler in field(&["shinjuku", SLO]) {
+    for scheduler in field(&["fair", "shinjuku", SLO]) {
         let tails = under(scheduler, || {
             LOADS.map(|load| mix(scheduler, &format!("--load 0.{load} --seconds 2")).short.p99)
         });

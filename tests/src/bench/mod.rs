@@ -7,22 +7,30 @@ mod latency;
 mod limits;
 mod members;
 mod offload;
+mod programs;
 mod shape;
 mod switching;
 mod tiering;
+mod versus;
 mod wake;
 
 use rustix::process::Signal;
 use serde::de::DeserializeOwned;
 
-use crate::daemon::Daemon;
+use crate::daemon::{Daemon, sched};
 use crate::guest::{self, Process, sh, wait_until};
 
 const EEVDF: &str = "EEVDF";
-const PEERS: [&str; 4] = ["scx_bpfland", "scx_lavd", "scx_cosmos", "scx_rustland"];
+const PEERS: [&str; 5] = ["scx_bpfland", "scx_lavd", "scx_cosmos", "scx_rustland", "scx_layered"];
+/// scx_layered has no default. With this, all else preempts the cgroup `batch`.
+const LAYERS: &str = r#"'[
+    {"name": "batch", "matches": [[{"CgroupPrefix": "batch/"}]], "kind": {"Open": {}}},
+    {"name": "rest", "matches": [[]], "kind": {"Open": {"preempt": true}}}]'"#;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Suite {
+    /// Other people's programs, alone and beside batch work, in a guest with CPUs in lock step.
+    Versus,
     /// The cost of a switch, with pre-staging and with many tasks.
     Switching,
     /// Wave's mix at the loads that have targets, other mixes, and overload.
@@ -63,11 +71,14 @@ enum Suite {
 pub struct Args {
     #[arg(required = true)]
     suites: Vec<Suite>,
+    #[command(flatten)]
+    versus: versus::Args,
 }
 
 pub fn run(args: &Args) {
     for suite in &args.suites {
         match suite {
+            Suite::Versus => versus::run(&args.versus),
             Suite::Switching => switching::run(),
             Suite::Latency => latency::targets(),
             Suite::Curve => latency::curve(),
@@ -103,7 +114,8 @@ fn under<T>(scheduler: &str, measure: impl FnOnce() -> T) -> Option<T> {
         return Some(measure());
     }
     if PEERS.contains(&scheduler) {
-        let mut peer = Process::spawn(&format!("{scheduler} >/dev/null 2>&1"));
+        let layers = if scheduler == "scx_layered" { LAYERS } else { "" };
+        let mut peer = Process::spawn(&format!("{scheduler} {layers} >/dev/null 2>&1"));
         wait_until(scheduler, || guest::scheduler().is_some() || peer.exited().is_some());
         // Some go on setting themselves up after they attach.
         wait_until("the peer to settle", || {
@@ -117,8 +129,12 @@ fn under<T>(scheduler: &str, measure: impl FnOnce() -> T) -> Option<T> {
         guest::await_detached();
         return lasted.then_some(result);
     }
-    let daemon =
-        Daemon::adopt(&format!("trimtab run --sched {}", scheduler.replace(' ', " --set ")));
+    let daemon = match scheduler.split_once(" engines=") {
+        Some((policy, count)) => Daemon::with_config(&sched(policy, &format!("engines = {count}"))),
+        None => {
+            Daemon::adopt(&format!("trimtab run --sched {}", scheduler.replace(' ', " --set ")))
+        }
+    };
     let result = measure();
     let lasted = daemon.count("/fallbacks") == 0;
     daemon.finish();

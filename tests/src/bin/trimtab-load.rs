@@ -8,6 +8,10 @@ use trimtab_tests::{bench, guest, load};
 enum Command {
     Spin(load::spin::Args),
     Handoff(load::handoff::Args),
+    Frames(load::frames::Args),
+    Forks { work_us: u64 },
+    Meet { seconds: f64 },
+    Append { path: String },
     Relay(load::relay::Args),
     Mix(load::mix::Args),
     Cache(load::cache::Args),
@@ -25,6 +29,10 @@ fn main() {
     let report = match command {
         Command::Spin(args) => json!(load::spin::run(&args)),
         Command::Handoff(args) => json!(load::handoff::run(&args)),
+        Command::Frames(args) => json!(load::frames::run(&args)),
+        Command::Forks { work_us } => load::frames::forks(work_us),
+        Command::Meet { seconds } => json!(load::meet::run(seconds)),
+        Command::Append { path } => load::append::run(&path),
         Command::Relay(args) => json!(load::relay::run(&args)),
         Command::Mix(args) => json!(load::mix::run(&args)),
         Command::Cache(args) => json!(load::cache::run(&args)),

@@ -14,6 +14,8 @@ pub struct Args {
     pub tasks: usize,
     #[arg(long, default_value_t = 0.2)]
     pub seconds: f64,
+    #[arg(long, default_value_t = 0.05)]
+    pub warm_up: f64,
 }
 
 #[derive(Default)]
@@ -62,7 +64,7 @@ pub fn run(args: &Args) -> f64 {
     become_realtime();
     all_made.wait();
     let reading = || (now(), pairs.iter().map(|pair| pair.handoffs.load(Relaxed)).sum::<u64>());
-    sleep_until(now() + 50_000_000 + args.tasks as u64 * 30_000);
+    sleep_until(now() + (args.warm_up * 1e9) as u64 + args.tasks as u64 * 30_000);
     let before = reading();
     sleep_until(before.0 + (args.seconds * 1e9) as u64);
     let after = reading();

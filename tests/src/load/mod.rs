@@ -1,8 +1,11 @@
 //! Workloads. Each reports what it saw itself.
 
+pub mod append;
 pub mod cache;
+pub mod frames;
 pub mod handoff;
 pub mod hotset;
+pub mod meet;
 pub mod memory;
 pub mod mix;
 pub mod relay;
