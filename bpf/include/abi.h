@@ -77,8 +77,7 @@ enum tt_source {
 
 /* One to each CPU. */
 struct tt_wake_cpu {
-	/* The wake-up that this CPU is making, if it is to be boosted. The scheduler reads these.
-	 */
+	/* A wake-up that this CPU makes or may finish, if the scheduler is to boost it. */
 	u32 marked; /* the pid, or 0 */
 	enum tt_source marked_by;
 	u32 slice_ns;

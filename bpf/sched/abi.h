@@ -46,8 +46,7 @@ struct tt_class {
 struct tt_plan {
 	char policy[32];
 	u64 revision;
-	/* Added to every queue key. It grows when keys change meaning, so that old ones sort first.
-	 */
+	/* Added to every key. It grows when keys change meaning, so old ones sort first. */
 	u64 key_base;
 	u64 lease_ns; /* if not 0, the engine's heartbeat must move this often */
 	u32 epoch;    /* changes with each briefing; older transactions are void */
@@ -74,7 +73,8 @@ struct tt_enclave {
 	enum tt_lapse lapse; /* why BPF last moved to the fallback slot */
 	u64 fallbacks;
 	u32 briefing; /* BPF runs the tasks of every class until an engine knows of them */
-	u32 pad0[11];
+	u32 parts; /* if its engine is split, a bit for each enclave that serves the same tasks */
+	u32 pad0[10];
 	/* Written while an engine takes part. */
 	u64 owed_since;
 	u64 heartbeat;
@@ -105,7 +105,9 @@ struct tt_settings {
 	u32 watch_cgroups;   /* the host is following cgroups for its rules */
 	u32 cgroups_changed; /* always 0 */
 	u32 cgroup_slots;    /* how many of sched_groups have ever been given to a cgroup */
-	u32 pad[5];
+	u32 has_quotas;      /* some cgroup has had a cpu.max */
+	u64 generation;      /* grows with each change of a plan or a rule */
+	u32 pad[2];
 };
 
 struct tt_cpu_place {

@@ -3,7 +3,7 @@
  * Runs a task ahead of every queue for one short slice, because a completion has woken it.
  *
  * The wake program marks such a wake-up in the entry of the CPU that makes it. The kernel goes from
- * there to select_cpu() and enqueue() on the same CPU, with interrupts off.
+ * there to select_cpu() on the same CPU, and to enqueue() on that one or on the task's.
  */
 #pragma once
 
@@ -28,17 +28,43 @@ struct {
 	__array(values, struct mark_table);
 } sched_marks SEC(".maps");
 
+static __always_inline void *marks(void)
+{
+	u32 zero = 0;
+
+	return bpf_map_lookup_elem(&sched_marks, &zero);
+}
+
+static __always_inline struct tt_wake_cpu *mark_on(struct task_struct *p, u32 cpu)
+{
+	void *table = marks();
+	struct tt_wake_cpu *mark =
+		unlikely(table != NULL) ? bpf_map_lookup_elem(table, &cpu) : NULL;
+
+	return mark && mark->marked == p->pid ? mark : NULL;
+}
+
 static __always_inline struct tt_wake_cpu *mark_of(struct task_struct *p)
 {
-	u32 zero = 0, here;
-	void *marks = bpf_map_lookup_elem(&sched_marks, &zero);
-	struct tt_wake_cpu *mark;
+	return mark_on(p, bpf_get_smp_processor_id());
+}
 
-	if (likely(!marks))
-		return NULL;
-	here = bpf_get_smp_processor_id();
-	mark = bpf_map_lookup_elem(marks, &here);
-	return mark && mark->marked == p->pid ? mark : NULL;
+/* A copy that stayed would boost the task's next wake-up too. */
+static __always_inline void drop_mark(struct task_struct *p, u32 cpu)
+{
+	struct tt_wake_cpu *mark = mark_on(p, cpu);
+
+	if (mark)
+		mark->marked = 0;
+}
+
+static __always_inline void forward_mark(struct task_struct *p, u32 cpu)
+{
+	struct tt_wake_cpu *mark = mark_of(p);
+	void *table = marks();
+
+	if (mark && table)
+		pass_mark(mark, table, cpu);
 }
 
 static __always_inline bool has_boost_left(struct cpu_state *c, struct tt_wake_cpu *mark, u64 now)
@@ -47,12 +73,9 @@ static __always_inline bool has_boost_left(struct cpu_state *c, struct tt_wake_c
 }
 
 /* Quotas, weights, enclaves and the owners of cores all come before a boost. */
-static __always_inline bool may_boost(struct task_route *r, u32 cpu)
+static __always_inline bool may_boost(struct task_state *t, struct task_route *r, u32 cpu)
 {
-	struct tt_plan *plan = plan_at(r->plan);
-
-	return plan && !plan->exclusive && r->cpu == cpu && r->queue < HELD_QUEUES &&
-	       r->lane != SPARE_LANE;
+	return !t->exclusive && !t->overdrawn && r->cpu == cpu && r->lane != SPARE_LANE;
 }
 
 /* The CPU that took a marked task's completion, if the task can be boosted there. Otherwise -1. */
@@ -62,13 +85,13 @@ __noinline s32 completion_cpu(struct task_struct *p __arg_trusted,
 	struct task_struct *current = bpf_get_current_task_btf();
 	u32 here = bpf_get_smp_processor_id();
 	struct tt_wake_cpu *mark = mark_of(p);
-	struct task_route r = {.cpu = here};
+	struct task_route r = {.now = now, .cpu = here};
 
 	if (!mark || mark->marked_by == TT_SOURCE_PROVIDER || t->own || !may_run_on(p, here) ||
 	    current->prio < FIRST_NORMAL_PRIO || !has_boost_left(cpu_at(here), mark, now))
 		return -1;
-	find_route(p, t, &r, now);
-	if (!may_boost(&r, here) || r.lane == OWN_LANE)
+	find_route(p, t, &r);
+	if (!may_boost(t, &r, here) || r.lane == OWN_LANE)
 		return -1;
 	scx_bpf_test_and_clear_cpu_idle(here);
 	return here;
@@ -76,18 +99,21 @@ __noinline s32 completion_cpu(struct task_struct *p __arg_trusted,
 
 /* The flags with which a marked task goes straight to its CPU, or -1 if it is not boosted. */
 __noinline s64 boost(struct task_struct *p __arg_trusted, struct task_state *t __arg_nonnull,
-		     struct task_route *r __arg_nonnull, bool idle, u64 now)
+		     struct task_route *r __arg_nonnull, bool idle)
 {
-	u32 cpu = scx_bpf_task_cpu(p);
+	u32 cpu = cpu_of(p);
+	u64 now = r->now;
 	struct tt_wake_cpu *mark = mark_of(p);
 	struct cpu_state *c = cpu_at(cpu);
 	bool local = cpu == bpf_get_smp_processor_id();
 
 	if (!mark || t->own)
 		return -1;
+	mark->marked = 0;
+	drop_mark(p, cpu);
 	idle |= local && !bpf_get_current_task_btf()->pid;
 	/* A CPU that runs no task of ours and is not known to be idle may have a real-time one. */
-	if (!may_boost(r, cpu) || !(c->pid || idle)) {
+	if (!may_boost(t, r, cpu) || !(c->pid || idle)) {
 		mark->passed_over++;
 		return -1;
 	}
@@ -108,7 +134,7 @@ __noinline s64 boost(struct task_struct *p __arg_trusted, struct task_state *t _
 	if (c->shielded)
 		return SCX_ENQ_HEAD;
 	/* A waker that is preempted waits in the queue, where its answer cannot wake it. */
-	if (local &&
+	if (local && !in_interrupt() &&
 	    (mark->marked_by == TT_SOURCE_HANDOFF || mark->marked_by == TT_SOURCE_PROVIDER)) {
 		set_alarm(cpu, now + HANDOVER_GRACE, now);
 		return SCX_ENQ_HEAD;

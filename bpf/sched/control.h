@@ -46,6 +46,7 @@ int trimtab_commit(struct tt_commit_args *args)
 		STORE(e->slot, slot);
 	else if (__sync_val_compare_and_swap(&e->slot, args->expected, slot) != args->expected)
 		return -ESTALE;
+	new_generation();
 	return 0;
 }
 
@@ -101,7 +102,7 @@ int trimtab_enlist(struct tt_enlist_args *args)
 	}
 	if (t) {
 		t->own = args->own;
-		t->cgroup = 0;
+		t->cgroup = t->generation = 0;
 	}
 	bpf_task_release(p);
 	return t ? pid : -ENOMEM;

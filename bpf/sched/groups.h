@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
  * Cgroups as a context switch sees them: their slots, billing, and who is out of quota.
- * The kernel enforces neither cpu.weight nor cpu.max under sched_ext; this file and pass.h do.
+ * The kernel enforces neither cpu.weight nor cpu.max under sched_ext; this file and the
+ * periodic pass do.
  */
 #pragma once
 
@@ -10,6 +11,8 @@
 #define ROOT_TASKS (ENCLAVE_FAMILIES + TT_MAX_ENCLAVES)
 
 #define MAX_DEPTH 32
+/* The stretch of the root's own tasks; see weights.h. */
+#define ROOT_STRETCH (1ULL << 20)
 
 #define SIGNAL_GROUP_EXIT 0x4
 #define JOBCTL_TRAP_FREEZE (1UL << 23)
@@ -138,12 +141,11 @@ static __always_inline bool is_leaving(struct task_struct *p)
 	       (p->jobctl & JOBCTL_TRAP_FREEZE);
 }
 
-static __always_inline s32 allowance_of(struct task_struct *p, struct task_state *t,
-					struct tt_group *g)
+static __always_inline s32 allowance_of(struct task_struct *p, struct task_state *t)
 {
-	if (likely(!g->cap) || t->own || is_leaving(p))
-		return SECOND;
-	return allowance(g->cap);
+	struct tt_group *g = group_at(t->group);
+
+	return !g || is_leaving(p) ? SECOND : allowance(g->cap);
 }
 
 /* Never fails: a cgroup that cannot have a slot is billed to its parent, and counted. */
@@ -166,8 +168,7 @@ static void add_group(struct cgroup *cgroup, u32 weight)
 		return;
 	}
 
-	/* A slot keeps its queue, its counts and its place in the pass from one cgroup to the next.
-	 */
+	/* A slot's queue, counts and place in the pass carry over to its next cgroup. */
 	error = scx_bpf_create_dsq(HELD_QUEUES + slot, -1);
 	g->parent = slot_of(address);
 	if ((error && error != -EEXIST) || bpf_map_update_elem(&sched_slots, &address, &slot, 0)) {
@@ -184,6 +185,12 @@ static void add_group(struct cgroup *cgroup, u32 weight)
 	g->penalty_ns = g->lead_ns = g->ahead_ns = g->quota_ns = g->period_used_ns = 0;
 	g->nr_periods = g->nr_throttled = g->throttled_ns = g->throttled_at = 0;
 	g->last_period_used_ns = 0;
+	*share_at(slot) = (struct share){
+		.stretch = g->parent ? share_at(g->parent)->stretch : ROOT_STRETCH,
+		.load = NORMAL_WEIGHT,
+		.weight = NORMAL_WEIGHT,
+		.idle = share_at(g->parent)->idle,
+	};
 	g->address = address;
 }
 

@@ -2,25 +2,9 @@
 /*
  * The periodic pass: refills quotas, finds the cgroups that are ahead of their weight, and prods
  * CPUs that slept through work. It runs in one timer, over the groups that were active lately.
- *
- * Weights. A group's vtime grows by its CPU time over its weight. One that is more than the lag
- * ahead of a sibling that wants CPU gets a penalty, which sends its tasks to the spare lane.
- * A group that wants nothing soon loses its credit, so idleness earns none.
  */
 #pragma once
 
-#define BUSY_PERIOD (10 * MSEC)
-#define QUIET_PERIOD (50 * MSEC)
-#define RETIRE_AFTER SECOND
-/* A group's demand at the moment of a pass. */
-#define WAITING 1
-#define RUNNING 2
-/*
- * A running group still contends for this long after it was last seen waiting: it may have stopped
- * waiting only because its siblings are held back. After that they are let go, to find out.
- */
-#define HUNGER SECOND
-#define MAX_LEAD SECOND
 /* How often the held tasks of a throttled group are checked for a kill or a freeze. */
 #define HELD_CHECK (50 * MSEC)
 
@@ -37,44 +21,19 @@ struct task_group___tt {
 } __attribute__((preserve_access_index));
 
 ARRAY(sched_pass, struct timer_slot, 1, 0);
-ARRAY(sched_active, u32, TT_MAX_GROUPS, 0);
-ACCESSOR(active_at, u32, sched_active)
 
-struct {
-	u64 now;
-	u64 window;
-	u64 next;
-	u64 lag;
-	u64 took;
-	u32 nr_active;
-	u32 nr_kept;
-	u32 rules_revision;
-	bool busy;
-} pass;
-
-static __always_inline struct tt_group *listed(u32 index, u32 *slot)
+/* At the first quota, the host attaches the program that tells where a task can be held. */
+static __always_inline void note_quota(void)
 {
-	u32 *entry = active_at(index);
+	struct tt_settings *settings = settings_at(0);
 
-	*slot = entry ? *entry : 0;
-	return group_at(*slot);
+	if (settings && !settings->has_quotas) {
+		STORE(settings->has_quotas, 1);
+		notify_host();
+	}
 }
 
-__noinline int follow(u32 slot)
-{
-	u32 *entry = active_at(pass.nr_active);
-	struct tt_group *g = group_at(slot);
-
-	if (!entry || !g)
-		return 0;
-	*entry = slot;
-	pass.nr_active++;
-	g->returning = true;
-	g->active_at = pass.now;
-	return 0;
-}
-
-static __always_inline void read_cgroup_files(struct tt_group *g)
+static __always_inline void read_cgroup_files(struct tt_group *g, struct share *share)
 {
 	struct task_group___tt *tg = (void *)cpu_css_in(
 		(void *)g->address + bpf_core_field_offset(struct cgroup, subsys));
@@ -84,8 +43,9 @@ static __always_inline void read_cgroup_files(struct tt_group *g)
 		g->quota_ns = 0;
 		return;
 	}
-	/* shares is 1024 << 10 for a weight of 100; cpu.idle makes it tiny. */
-	weight = (BPF_CORE_READ(tg, shares) * 100 + (1 << 19)) >> 20;
+	/* shares is the kernel's weight << 10, which cpu.idle sets as well as cpu.weight. */
+	share->weight = BPF_CORE_READ(tg, shares) >> 10;
+	weight = (share->weight * 100 + NORMAL_WEIGHT / 2) / NORMAL_WEIGHT;
 	weight = MAX(weight, 1);
 	if (g->weight != weight)
 		g->weight = weight;
@@ -106,6 +66,7 @@ static __always_inline void read_cgroup_files(struct tt_group *g)
 	 * only the rise, and debt beyond one quota is forgiven.
 	 */
 	if (!g->quota_ns) {
+		note_quota();
 		g->budget_ns = quota;
 		g->period_end = pass.now + period;
 		g->period_used_ns = g->throttled_at = 0;
@@ -133,8 +94,7 @@ static __always_inline void refill(struct tt_group *g)
 	periods = (pass.now - g->period_end) / g->period_ns + 1;
 	g->period_end += periods * g->period_ns;
 
-	/* A pass may span several short periods, but a long rest is worth no more than the burst.
-	 */
+	/* A pass may span several short periods, but a long rest earns only the burst. */
 	ceiling = g->quota_ns * MIN(periods, BUSY_PERIOD / g->period_ns + 1) + g->burst_ns;
 	budget = LOAD(g->budget_ns);
 	grant = MIN((s64)(g->quota_ns * MIN(periods, 1 << 16)), ceiling - budget);
@@ -162,7 +122,7 @@ __noinline int gather(u32 index)
 		return 0;
 	demand = g->demand;
 	if (slot >= TT_FIRST_CGROUP) {
-		read_cgroup_files(g);
+		read_cgroup_files(g, share_at(slot));
 		refill(g);
 	}
 	if (g->rules_revision != pass.rules_revision) {
@@ -177,10 +137,13 @@ __noinline int gather(u32 index)
 
 	bpf_for(domain, 0, nr_domains) {
 		struct tally *tally = tally_at(domain * TT_MAX_GROUPS + slot);
+		s64 waiting = tally ? LOAD(tally->waiting) : 0;
 
-		if (tally) {
+		if (tally)
 			billed += tally->used_ns;
-			demand |= tally->waiting > 0 ? WAITING : 0;
+		if (waiting > 0) {
+			demand |= WAITING;
+			share_at(slot)->sample += waiting;
 		}
 	}
 	used = billed - g->billed_ns;
@@ -209,105 +172,6 @@ __noinline int gather(u32 index)
 	return 0;
 }
 
-static __always_inline u64 later(u64 a, u64 b)
-{
-	return time_before(a, b) ? b : a;
-}
-
-/* Whether an ancestor's quota is what keeps the group's tasks from asking for CPU. */
-__noinline bool held_from_above(u32 cap)
-{
-	bpf_repeat(MAX_DEPTH) {
-		struct tt_group *above = group_at(cap);
-
-		if (!cap || !above)
-			break;
-		if (above->held > 0)
-			return true;
-		cap = cap_above(above);
-	}
-	return false;
-}
-
-/* Step 2: advances a group's vtime, and finds the extremes among its siblings. */
-__noinline int advance(u32 index)
-{
-	u32 slot;
-	struct tt_group *g = listed(index, &slot), *family = g ? group_at(g->family) : NULL;
-
-	if (!g || !family)
-		return 0;
-	if (g->returning) {
-		g->returning = false;
-		g->vtime = family->clock;
-	}
-	g->vtime += g->used_ns * 100 / MAX(g->weight, 1);
-	/* Its standing must outlast a throttled stretch, or weights would not divide a quota. */
-	if (g->contends && held_from_above(cap_above(g)) &&
-	    time_delta(pass.now, g->active_at) < RETIRE_AFTER / 2)
-		g->demand |= WAITING;
-	if (g->demand & WAITING)
-		g->waited_at = pass.now;
-	g->contends = g->demand && time_delta(pass.now, g->waited_at) < HUNGER;
-
-	family->most = later(later(family->most, family->clock), g->vtime);
-	if ((g->demand & WAITING) &&
-	    (!family->least_weight || time_before(g->vtime, family->least_waiting))) {
-		family->least_waiting = g->vtime;
-		family->least_weight = MAX(g->weight, 1);
-	}
-	return 0;
-}
-
-/* Step 3: bounds a contender's credit, and finds the contender furthest behind. */
-__noinline int settle(u32 index)
-{
-	u32 slot;
-	struct tt_group *g = listed(index, &slot), *family = g ? group_at(g->family) : NULL;
-	u64 credit;
-
-	if (!g || !family || !g->contends)
-		return 0;
-	/* Enough to keep the others in the spare lane while it has all the CPUs it can use. */
-	credit = (2 * pass.lag + pass.window) * 100 / (family->least_weight ?: 1);
-	g->vtime = later(g->vtime,
-			 family->least_weight ? family->least_waiting - credit : family->most);
-	if (!family->floor || time_before(g->vtime, family->floor))
-		family->floor = g->vtime ?: 1;
-	return 0;
-}
-
-/* Step 4: how much more CPU time than its share, less the lag, a group has had. */
-__noinline int measure(u32 index)
-{
-	u32 slot;
-	struct tt_group *g = listed(index, &slot), *family = g ? group_at(g->family) : NULL;
-	u64 lead = 0;
-
-	if (!g || !family)
-		return 0;
-	/*
-	 * The others are pulled up to that contender and no further, or they would seem ahead of it
-	 * for no use of their own. Not all at once: a pass can catch a busy group's only task
-	 * between a queue and a CPU. What it keeps is well under the lag, so it puts nobody behind.
-	 */
-	family->clock = family->floor ?: family->most;
-	if (!g->contends && time_before(g->vtime, family->clock))
-		g->vtime = family->clock -
-			   MIN(family->clock - g->vtime, pass.lag * 100 / MAX(g->weight, 1)) / 2;
-	if (family->floor)
-		lead = time_delta(g->vtime, family->floor) * g->weight / 100;
-	if (lead > pass.lag + MAX_LEAD) {
-		lead = pass.lag + MAX_LEAD;
-		g->vtime = family->floor + lead * 100 / MAX(g->weight, 1);
-	}
-	/* Kernel threads live in the root, and are never put behind anyone. */
-	g->lead_ns = lead > pass.lag && slot != ROOT_TASKS ? lead - pass.lag : 0;
-	if (g->lead_ns)
-		g->ahead_ns += pass.window;
-	return 0;
-}
-
 __noinline int request_release(u32 slot)
 {
 	struct tt_group *g = group_at(slot);
@@ -324,29 +188,22 @@ __noinline int publish(u32 index)
 {
 	u32 slot, at, cap = 0, *kept;
 	struct tt_group *g = listed(index, &slot), *family = g ? group_at(g->family) : NULL;
-	bool competes = true;
-	u64 penalty = 0;
 
 	if (!g || !family)
 		return 0;
+	publish_share(slot);
 	at = slot;
 	bpf_repeat(MAX_DEPTH) {
 		struct tt_group *above = group_at(at);
 
 		if (!at || !above)
 			break;
-		if (!cap && above->quota_ns)
+		if (above->quota_ns) {
 			cap = at;
-		if (competes)
-			penalty += above->lead_ns;
-		if (above->family != above->parent)
-			competes = false;
+			break;
+		}
 		at = above->parent;
 	}
-	if (g->penalty_ns && !penalty)
-		chores.shifts++;
-	if (g->penalty_ns != penalty)
-		g->penalty_ns = penalty;
 	if (g->cap != cap)
 		g->cap = cap;
 
@@ -438,10 +295,13 @@ static int run_pass(void *map, u32 *key, struct timer_slot *alarm)
 		follow(slot);
 	}
 	bpf_for(i, 0, nr_cpus) {
-		struct tt_group *g = group_at(cpu_at(i)->group);
+		struct cpu_state *c = cpu_at(i);
+		struct tt_group *g = group_at(c->group);
 
-		if (g && cpu_at(i)->pid)
+		if (g && c->pid && c->lane != OWN_LANE) {
 			g->demand |= RUNNING;
+			share_at(c->group)->sample += c->weight;
+		}
 	}
 	bpf_for(i, 0, TT_MAX_GROUPS) {
 		if (i >= pass.nr_active)
@@ -465,8 +325,7 @@ static int run_pass(void *map, u32 *key, struct timer_slot *alarm)
 	if (chores.releases_due)
 		summon_for_chores();
 
-	/* With many groups, passes spread out to take a twentieth of a CPU. One slow pass is noise.
-	 */
+	/* With many groups, passes spread out to take 5% of a CPU. One slow pass is noise. */
 	took = time_delta(scx_bpf_now(), now);
 	now = pass.busy ? MAX(time_delta(pass.next, now), MSEC) : QUIET_PERIOD;
 	bpf_timer_start(&alarm->timer, MAX(now, MIN(20 * MIN(took, pass.took), 2 * QUIET_PERIOD)),

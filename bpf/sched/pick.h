@@ -1,13 +1,13 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
  * What a CPU runs next: its own queue, its shard's lanes in order, then other domains' shards.
- * The deepest calls from here and from sweep.h use all of BPF's eight stack frames.
+ * The deepest calls from here and from sweep.h use six of BPF's eight stack frames.
  */
 #pragma once
 
-#define BALANCE_PERIOD (8 * MSEC)
+#define BALANCE_PERIOD (2 * MSEC)
 #define NO_LANE (OWN_LANE + 1)
-#define SCAN_LIMIT 64
+#define SCAN_LIMIT 512
 
 /* The task that is on the CPU and could go on. With none, lane is NO_LANE. */
 struct search {
@@ -22,6 +22,7 @@ struct search {
 	bool shielded; /* it was rescued or boosted, and has its slice whatever else waits */
 	bool owed;     /* set by the search: the CPU is waiting for the engine */
 	bool pending;  /* likewise: for a transaction that it cannot carry out yet */
+	bool spare;    /* likewise: it took a task from a spare lane */
 };
 
 /* Takes the first task that may run here and, with contest, that comes before the present one. */
@@ -40,13 +41,15 @@ __noinline bool take_first(struct search *s __arg_nonnull, u32 queue, bool conte
 
 	s->seen = 0;
 	bpf_for_each(scx_dsq, p, queue, 0) {
-		struct task_state *t = task_of(p);
+		struct task_state *t;
 
-		if (!t || (contest && time_before(s->key, p->scx.dsq_vtime)) ||
-		    ++s->seen > SCAN_LIMIT)
+		if (contest && time_before(s->key, p->scx.dsq_vtime))
 			break;
-		if (!may_run_on(p, s->cpu) ||
-		    (mixed && !t->misfit && !class_has_cpu(class_of(plan, t->class), s->cpu)))
+		/* Behind so many that are pinned elsewhere, the next task gets a turn unseen. */
+		if (++s->seen > SCAN_LIMIT)
+			return !mixed && !plan->exclusive && scx_bpf_dsq_move_to_local(queue, 0);
+		t = may_run_on(p, s->cpu) ? task_of(p) : NULL;
+		if (!t || (mixed && !t->misfit && !class_has_cpu(class_of(plan, t->class), s->cpu)))
 			continue;
 		/* Rescued tasks have waited long enough to clear the core. */
 		if (plan->exclusive && !t->own &&
@@ -63,7 +66,7 @@ __noinline bool take_first(struct search *s __arg_nonnull, u32 queue, bool conte
 }
 
 /* Returns whether the search is over, with a task taken or because the CPU must wait. */
-__noinline bool take_from_engine(struct search *s __arg_nonnull, u32 lane)
+static __always_inline bool take_from_engine(struct search *s, u32 lane)
 {
 	struct tt_mailbox *mailbox = mailbox_of(s->cpu);
 	u32 staged = NOTHING_STAGED;
@@ -104,15 +107,12 @@ __noinline bool take_from_shard(struct search *s __arg_nonnull, u32 index, bool 
 		/* Lanes past the plan's classes hold what an earlier plan left there. */
 		if (lane < plan->nr_classes && !class_has_cpu(class_of(plan, lane), s->cpu))
 			continue;
-		if (take_first(s, lane_queue(index, lane), contest && home))
+		if (take_first(s, lane_queue(index, lane), contest && home)) {
+			s->spare = lane == SPARE_LANE;
 			return true;
+		}
 	}
 	return false;
-}
-
-static __always_inline u32 neighbour(u32 domain, u32 rank)
-{
-	return neighbours[BOUNDED(domain, TT_MAX_DOMAINS)][BOUNDED(rank, TT_MAX_DOMAINS)];
 }
 
 /* For a CPU that would idle: takes from the nearest domain that has work. */
@@ -121,9 +121,9 @@ static __always_inline bool steal(struct search *s)
 	u32 rank;
 
 	bpf_for(rank, 0, nr_domains - 1) {
-		u32 other = neighbour(domain_of(s->cpu), rank);
+		u32 other = shard_index(neighbour(domain_of(s->cpu), rank), s->enclave);
 
-		if (take_from_shard(s, shard_index(other, s->enclave), false)) {
+		if (shard_at(other)->total > 0 && take_from_shard(s, other, false)) {
 			COUNT(steals);
 			return true;
 		}
@@ -131,13 +131,13 @@ static __always_inline bool steal(struct search *s)
 	return false;
 }
 
-/* For a busy CPU, now and then: looks at one other domain, and returns its shard if more crowded.
- */
+/* For a busy CPU, now and then: returns one other domain's shard, if that is more crowded. */
 __noinline s32 crowded_shard(struct search *s __arg_nonnull)
 {
 	u32 home = domain_of(s->cpu), other, our_cpus, their_cpus;
 	struct shard *ours = shard_at(shard_index(home, s->enclave)), *theirs;
 	struct cpu_state *c = cpu_at(s->cpu);
+	s64 waiting, one, here;
 
 	if (s->mid_slice || time_before(s->now, c->balance_at))
 		return -1;
@@ -146,14 +146,19 @@ __noinline s32 crowded_shard(struct search *s __arg_nonnull)
 	theirs = shard_at(shard_index(other, s->enclave));
 	our_cpus = domain_cpus[BOUNDED(home, TT_MAX_DOMAINS)];
 	their_cpus = domain_cpus[BOUNDED(other, TT_MAX_DOMAINS)];
-	/* Without the margin, one task would go back and forth for ever. */
-	if (theirs->total * (s64)our_cpus <= (ours->total + 1) * (s64)their_cpus)
+	waiting = LOAD(theirs->total);
+	if (waiting <= 0)
+		return -1;
+	/* By weight for each CPU after the move, or one task would go to and fro. */
+	one = (u64)time_delta(theirs->heft, 0) / waiting;
+	here = ours->heft + one + (s->lane < OWN_LANE ? heft_of(c->rate) : one) * (s64)our_cpus;
+	if ((theirs->heft - one + one * their_cpus) * our_cpus < here * their_cpus)
 		return -1;
 	return shard_index(other, s->enclave);
 }
 
 /* Returns true if the present task, if any, has lost the CPU. */
-__noinline bool pick(struct search *s __arg_nonnull)
+static __always_inline bool pick(struct search *s)
 {
 	struct cpu_state *c = cpu_at(s->cpu);
 	bool own_first;

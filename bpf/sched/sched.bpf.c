@@ -4,6 +4,7 @@
 #include <bpf/bpf_core_read.h>
 
 #include "abi.h"
+#include "../include/marks.h"
 #include "../include/waits.h"
 #include "state.h"
 #include "tickets.h"
@@ -13,11 +14,21 @@
 #include "quotas.h"
 #include "groups.h"
 #include "hints.h"
+#include "terms.h"
+#include "vtime.h"
+#include "order.h"
 #include "route.h"
+#include "wakers.h"
+#include "heirs.h"
+#include "parts.h"
+#include "placing.h"
 #include "slices.h"
 #include "boost.h"
 #include "watchdog.h"
 #include "txn.h"
+#include "admit.h"
+#include "active.h"
+#include "weights.h"
 #include "pass.h"
 #include "sweep.h"
 #include "pick.h"
@@ -25,233 +36,156 @@
 
 char _license[] SEC("license") = "GPL";
 
-/* Tasks skip the queues only while the CPU still gets to its queues this often. */
-#define SHORTCUT_LIMIT (10 * MSEC)
+/* Has enqueue() do the rest, and tells it whether the CPU was claimed as an idle one. */
+static __always_inline s32 leave_to_enqueue(struct task_state *t, s32 idle, s32 otherwise)
+{
+	t->idle_cpu = MAX(idle + 1, 0);
+	return idle >= 0 ? idle : otherwise;
+}
 
+/* An ordinary task is sent on its way from here, and the kernel then skips enqueue(). */
 s32 BPF_STRUCT_OPS(trimtab_select_cpu, struct task_struct *p, s32 prev_cpu, u64 wake_flags)
 {
-	struct task_route r = {.cpu = prev_cpu};
+	u32 here = bpf_get_smp_processor_id();
 	struct task_state *t = task_of(p);
-	u64 now = scx_bpf_now();
-	struct tt_class *class;
-	struct tt_plan *plan;
+	struct cpu_state *waker = cpu_at(here);
+	struct task_route r = {.cpu = prev_cpu};
+	bool marked, handoff = false, borrows = false;
+	s64 direct = MUST_QUEUE;
 	s32 cpu;
 
 	if (!t)
 		return prev_cpu;
-	t->attained = 0;
 	refresh(p, t);
-	cpu = unlikely(mark_of(p) != NULL) ? completion_cpu(p, t, now) : -1;
+	if (unlikely(t->own))
+		return leave_to_enqueue(t, claim_idle(p, t, prev_cpu), prev_cpu);
+	r.now = scx_bpf_now();
+	marked = mark_of(p);
+	cpu = unlikely(marked) ? completion_cpu(p, t, r.now) : -1;
 	if (cpu >= 0)
 		return cpu;
-	find_route(p, t, &r, now);
-	plan = plan_at(r.plan);
-	if (!plan || (r.lane == OWN_LANE && !t->own))
-		return prev_cpu;
-	class = class_of(plan, r.class);
 	/* The policy will choose. Claiming an idle CPU now would only wake the wrong one. */
-	if (r.lane == plan->engine_class)
-		return r.cpu;
+	if (unlikely(t->by_engine))
+		return prev_cpu;
 
-	/* With SCX_WAKE_SYNC the waker's CPU may pass for idle, though the waker goes on. */
-	if (t->own)
-		cpu = scx_bpf_select_cpu_and(p, prev_cpu, 0, p->cpus_ptr, 0);
-	else
-		cpu = claim_idle(p, r.cpu, wake_flags & ~SCX_WAKE_SYNC, class,
-				 class_mask(r.plan, r.class));
-	if (cpu >= 0) {
-		t->idle_cpu = cpu + 1;
+	begin_wait(t, !(wake_flags & SCX_WAKE_FORK), r.now);
+	if (unlikely(t->split))
+		choose_part(p, t, &r);
+	if (t->woke && is_waker(waker, t)) {
+		handoff = hands_off(waker, r.now);
+		r.streamed = (wake_flags & SCX_WAKE_SYNC) && add_to_streak(waker, r.now) &&
+			     shard_at(shard_index(domain_of(here), t->enclave))->total > 0;
+		borrows = may_borrow(t, waker);
+	}
+	find_route(p, t, &r);
+	if (unlikely(r.lane == OWN_LANE || t->by_engine))
+		return prev_cpu;
+	if (unlikely(marked || t->exclusive)) {
+		cpu = leave_to_enqueue(t, claim_idle(p, t, r.cpu), r.cpu);
+		forward_mark(p, cpu);
 		return cpu;
 	}
-	if (!t->own && (plan->nr_classes > 1 || class->order != TT_ORDER_VIRTUAL_TIME) &&
-	    class->preempts)
-		cpu = find_victim(p, &r, t->enclave, now);
-	return cpu >= 0 ? cpu : r.cpu;
-}
+	take_route(t, &r);
 
-/* The flags with which one of our own threads goes straight to its CPU. */
-static __always_inline u64 own_flags(struct cpu_state *c)
-{
-	struct tt_plan *plan = plan_at(plan_index(c->enclave));
-	struct tt_enclave *e = enclave_at(c->enclave);
-
-	if (!plan || !e || !c->pid || c->lane != plan->engine_class || plan->prompt || e->urgent)
-		return SCX_ENQ_PREEMPT;
-	/* An engine that only tops up a stage gains nothing by stopping the task that it just
-	 * chose. */
-	return SCX_ENQ_HEAD;
-}
-
-/* The flags with which a waking task goes straight to its CPU, or -1 if it must queue. */
-static __always_inline s64 shortcut(struct task_struct *p, struct task_state *t,
-				    struct task_route *r, struct tt_plan *plan, u32 cpu, bool idle,
-				    u64 now)
-{
-	struct tt_class *class = class_of(plan, r->class);
-	struct cpu_state *c = cpu_at(cpu);
-	u64 due;
-
-	/* A real-time task may have this CPU, and no sweep finds a task on a local queue. */
-	if (t->own)
-		return idle || c->pid || p->nr_cpus_allowed == 1 ? (s64)own_flags(c) : -1;
-	if (!idle && time_delta(now, c->dispatched_at) > SHORTCUT_LIMIT && c->pid)
-		return -1;
-	if (is_cpu_kthread(p))
-		return 0;
-	if (r->cpu != cpu || r->lane == OWN_LANE || r->lane == plan->engine_class ||
-	    plan->exclusive)
-		return -1;
-	if (idle)
-		return 0;
-
-	due = preempt_time(c, r, class, t->enclave, now);
-	if (due == now) {
-		COUNT(preemptions);
-		return SCX_ENQ_PREEMPT;
+	cpu = claim_idle(p, t, r.cpu);
+	handoff = handoff && cpu < 0 && may_use(p, t, here);
+	/* Two tasks that take turns belong in one domain. */
+	if (handoff && domain_of(here) != domain_of(r.cpu)) {
+		r.cpu = here;
+		find_route(p, t, &r);
+		take_route(t, &r);
 	}
-	if (due)
-		set_alarm(cpu, due, now);
-	return -1;
-}
+	if (borrows && domain_of(here) == domain_of(r.cpu))
+		r.lender = here + 1;
 
-/* With no other task waiting, the engine can have staged nothing, so it should decide at once. */
-static __always_inline void mark_urgent(struct task_state *t, struct task_route *r)
-{
-	struct shard *shard = shard_at(shard_index(domain_of(r->cpu), t->enclave));
-	struct tt_enclave *e = enclave_at(t->enclave);
-
-	if (e && t->woke && waiting_in(shard, r->lane) == 1)
-		e->urgent = true;
-}
-
-/* Sees to it that someone comes for a task that has just been queued. */
-static __always_inline void call_for(struct task_struct *p, struct task_state *t,
-				     struct task_route *r, struct tt_plan *plan, u32 cpu, u64 flags,
-				     u64 now)
-{
-	struct tt_class *class = class_of(plan, r->class);
-	struct tt_mailbox *mailbox = mailbox_of(r->cpu);
-	struct cpu_state *c = cpu_at(r->cpu);
-	s32 idle;
-
-	if (!mailbox)
-		return;
-	if (r->lane == plan->engine_class) {
-		/* With a task staged on the only CPU, the engine can wait until that runs out. */
-		if (plan->prompt || class->nr_cpus > 1 || !is_staged(&mailbox->next)) {
-			mark_urgent(t, r);
-			wake_engine(t->enclave);
-		}
-	} else if (r->lane == OWN_LANE) {
-		/* dispatch() may have dropped the CPU's lock, past its look at this queue. */
-		if (!c->pid && t->woke)
-			scx_bpf_kick_cpu(r->cpu, SCX_KICK_PREEMPT);
-	} else if (!(flags & SCX_ENQ_WAKEUP) && p->nr_cpus_allowed > 1) {
-		idle = claim_idle(p, r->cpu, 0, class, class_mask(r->plan, r->class));
-		if (idle >= 0)
-			scx_bpf_kick_cpu(idle, SCX_KICK_IDLE);
+	if (cpu >= 0) {
+		direct = take_idle(cpu, r.now);
+	} else if (handoff && r.lender && judge_victim(p, t, &r, here) == LENDER) {
+		cpu = here;
+		direct = try_preempt(t, &r, here);
+	} else if (handoff && may_follow(t, &r, here)) {
+		set_alarm(here, r.now + HANDOFF_GRACE, r.now);
+		cpu = here;
+		direct = 0;
+	} else if (t->woke) {
+		cpu = find_victim(p, t, &r);
+		direct = try_preempt(t, &r, cpu >= 0 ? cpu : r.cpu);
+		cpu = cpu >= 0 ? cpu : r.cpu;
 	}
-	/* After a wake-up the kernel itself reschedules an idle CPU. */
-	if (r->cpu != cpu ||
-	    ((flags & SCX_ENQ_LAST) && r->lane != plan->engine_class && !c->blocked))
-		scx_bpf_kick_cpu(r->cpu, 0);
-	if (c->pid && c->lane == r->lane && class->slice_ns < PRECISE_BELOW &&
-	    class->order != TT_ORDER_LEAST_SERVICE)
-		set_alarm(r->cpu, c->slice_end, now);
+	if (direct == MUST_QUEUE) {
+		send_to_queue(p, t, &r, false);
+		return r.cpu;
+	}
+	t->cpu = cpu;
+	send_to_cpu(p, t, direct);
+	return cpu;
 }
 
 void BPF_STRUCT_OPS(trimtab_enqueue, struct task_struct *p, u64 flags)
 {
-	u32 cpu = scx_bpf_task_cpu(p);
-	struct task_route r = {.cpu = cpu};
 	struct task_state *t = task_of(p);
-	u64 now = scx_bpf_now();
-	struct tt_plan *plan;
-	s64 direct = -1;
+	u32 cpu = cpu_of(p);
+	struct task_route r = {.now = scx_bpf_now(), .cpu = cpu};
+	struct cpu_state *c = cpu_at(cpu);
+	s64 direct = MUST_QUEUE;
 	bool idle;
 
-	if (!t)
-		goto unknown;
+	if (!t) {
+		scx_bpf_dsq_insert(p, SCX_DSQ_LOCAL, TICK_SLICE, 0);
+		scx_bpf_kick_cpu(cpu, 0);
+		return;
+	}
 	retract(p, t, t->ticket);
 	leave_queue(t);
 	idle = t->idle_cpu == cpu + 1;
 	t->idle_cpu = 0;
-	t->woke = flags & SCX_ENQ_WAKEUP;
-	if (t->woke)
-		t->attained = t->slice = 0;
 	refresh(p, t);
-	find_route(p, t, &r, now);
-	plan = plan_at(r.plan);
-	if (!plan)
-		goto unknown;
-
-	/* A task that was interrupted keeps its place and the rest of its slice. */
-	if (t->slice && t->lane == r.lane && r.lane < SPARE_LANE &&
-	    keeps_place(class_of(plan, r.class), t))
-		r.key = t->key;
-	else
-		t->slice = 0;
-	t->key = r.key;
-	t->class = r.class;
-	t->lane = r.lane;
-	t->cpu = r.cpu;
-	t->misfit = r.misfit;
-	/* The kernel's stall clock runs on through a change of affinity, nice or cgroup. */
-	if (t->woke || !t->queued_at)
-		t->queued_at = now;
-	t->committed = t->rescued = false;
-	t->boost_ns = 0;
+	begin_wait(t, flags & SCX_ENQ_WAKEUP, r.now);
+	if (unlikely(t->split))
+		choose_part(p, t, &r);
+	/* The kernel gives no flags for a pinned task's wake-up. It would preempt its own waker. */
+	if (t->woke && p->nr_cpus_allowed == 1 && cpu == bpf_get_smp_processor_id() &&
+	    is_waker(c, t)) {
+		r.streamed = add_to_streak(c, r.now);
+		r.lender = may_borrow(t, c) ? cpu + 1 : 0;
+	}
+	find_route(p, t, &r);
+	take_route(t, &r);
 
 	if (t->woke && unlikely(mark_of(p) != NULL))
-		direct = boost(p, t, &r, idle, now);
-	if (direct < 0 && r.queue < HELD_QUEUES && (t->woke || idle))
-		direct = shortcut(p, t, &r, plan, cpu, idle, now);
-	if (direct >= 0) {
-		t->ticket = next_ticket(t->ticket, 0);
-		if (unlikely(plan->watch) && !t->own)
-			announce(p, t, plan);
-		scx_bpf_dsq_insert(p, SCX_DSQ_LOCAL, TICK_SLICE + r.class, direct);
+		direct = boost(p, t, &r, idle);
+	if (direct == MUST_QUEUE && (t->woke || idle))
+		direct = shortcut(p, t, &r, cpu, idle);
+	if (direct != MUST_QUEUE) {
+		send_to_cpu(p, t, direct);
 		return;
 	}
-
-	count_waiting(r.queue, t->group, 1);
-	STORE(t->ticket, next_ticket(t->ticket, r.queue));
-	scx_bpf_dsq_insert_vtime(p, r.queue, TICK_SLICE + r.class,
-				 r.key + (r.queue < CPU_QUEUES ? plan->key_base : 0), 0);
-	if (r.queue >= HELD_QUEUES) {
-		COUNT(throttled);
-		return;
-	}
-	if (r.lane == SPARE_LANE)
-		COUNT(deferred);
-	if (r.lane == plan->engine_class || (unlikely(plan->watch) && !t->own))
-		announce(p, t, plan);
-	call_for(p, t, &r, plan, cpu, flags, now);
-	return;
-unknown:
-	scx_bpf_dsq_insert(p, SCX_DSQ_LOCAL, TICK_SLICE, 0);
-	scx_bpf_kick_cpu(cpu, 0);
+	send_to_queue(p, t, &r, !idle);
+	/* After a wake-up the kernel itself reschedules an idle CPU. */
+	if (r.queue < HELD_QUEUES &&
+	    (r.cpu != cpu || ((flags & SCX_ENQ_LAST) && !awaits_engine(t, &r) && !c->blocked)))
+		scx_bpf_kick_cpu(r.cpu, 0);
 }
 
 /* Bills the task that is on the CPU, and enters it in the search if it may go on here. */
-__noinline int reconsider(struct task_struct *p __arg_trusted, struct search *s __arg_nonnull)
+__noinline int reconsider(struct task_struct *p __arg_trusted, struct task_state *t __arg_nonnull,
+			  struct search *s __arg_nonnull)
 {
-	struct task_route r = {.cpu = s->cpu};
+	struct task_route r = {.now = s->now, .cpu = s->cpu};
 	struct cpu_state *c = cpu_at(s->cpu);
-	struct task_state *t = task_of(p);
-	struct tt_plan *plan;
 
-	if (!t)
-		return 0;
 	if (c->pid == p->pid)
-		charge(t, s->cpu, s->now);
+		charge(p, t, c, s->cpu);
 	else
 		c->slice_end = s->now;
+	c->charged_at = s->now;
+	t->holdable = !c->in_kernel;
 	refresh(p, t);
-	find_route(p, t, &r, s->now);
-	plan = plan_at(r.plan);
-	if (!plan)
-		return 0;
+	if (unlikely(c->yielded) && t->order == TT_ORDER_LEAST_SERVICE) {
+		t->attained = MAX(t->attained, maturity(t));
+		end_turn(t);
+	}
+	find_route(p, t, &r);
 	s->mid_slice = time_before(s->now, c->slice_end);
 	if (s->mid_slice && (t->rescued || t->boost_ns)) {
 		s->lane = OWN_LANE;
@@ -261,43 +195,40 @@ __noinline int reconsider(struct task_struct *p __arg_trusted, struct search *s 
 	t->boost_ns = 0;
 	if (r.queue >= HELD_QUEUES || r.cpu != s->cpu || core_is_wanted(s->cpu, c))
 		return 0;
-	if (r.lane != OWN_LANE && !r.misfit && !class_has_cpu(class_of(plan, r.class), s->cpu))
+	if (r.lane != OWN_LANE && !r.misfit && !may_use(p, t, s->cpu))
 		return 0;
 	s->mid_slice &= r.lane == c->lane && t->enclave == c->enclave;
 	s->lane = r.lane;
-	s->key = r.key + plan->key_base;
-	if (c->yielded)
-		s->key += SECOND;
-	t->class = r.class;
+	s->key = r.key + t->key_base;
+	if (unlikely(c->yielded))
+		s->key += yield_handicap(t, r.lane);
 	t->lane = r.lane;
 	t->rescued = false;
 	if (!s->mid_slice)
 		t->key = r.key;
-	set_standing(c, t, class_of(plan, r.class));
+	set_standing(c, t);
 	return 0;
 }
 
 /* Lets the task go on, if it can have its core. */
-static __always_inline bool keep(struct task_struct *p, struct search *s, struct cpu_state *c)
+__noinline bool keep(struct task_struct *p __arg_trusted, struct task_state *t __arg_nonnull,
+		     struct search *s __arg_nonnull)
 {
 	struct tt_plan *plan = plan_at(s->plan);
-	struct task_state *t = task_of(p);
-	struct tt_group *g = t ? group_at(t->group) : NULL;
+	struct cpu_state *c = cpu_at(s->cpu);
 
-	if (!t || !plan || !g)
-		return false;
-	if (plan->exclusive && !t->own && c->tenant != tenant_of(t, plan) &&
-	    !claim_core(s->cpu, tenant_of(t, plan), false))
+	if (!plan || (plan->exclusive && !t->own && c->tenant != tenant_of(t, plan) &&
+		      !claim_core(s->cpu, tenant_of(t, plan), false)))
 		return false;
 	c->claimed = false;
 	if (!s->mid_slice) {
 		t->committed = false;
-		begin_slice(p, t, s->cpu, s->now);
-	} else if (unlikely(g->cap) && !t->rescued) {
-		s32 left = allowance_of(p, t, g);
+		begin_slice(p, t, c, s->cpu, s->now);
+	} else if (unlikely(t->capped) && !t->rescued) {
+		u64 most = quota_slice(p, t);
 
-		if (left < (s64)PRECISE_BELOW)
-			set_alarm(s->cpu, s->now + MAX(left, (s64)BOUNCE_SLICE), s->now);
+		if (most < PRECISE_BELOW)
+			set_alarm(s->cpu, s->now + most, s->now);
 	}
 	scx_bpf_task_set_slice(p, TICK_SLICE + t->class);
 	return true;
@@ -308,10 +239,13 @@ void BPF_STRUCT_OPS(trimtab_dispatch, s32 cpu, struct task_struct *prev)
 	struct search s = {.now = scx_bpf_now(), .cpu = cpu, .lane = NO_LANE};
 	struct domain_state *domain = domain_at(domain_of(cpu));
 	struct cpu_state *c = cpu_at(cpu);
+	struct task_state *t = NULL;
 	struct tt_plan *plan;
-	bool lost;
+	bool lost, busy;
 
 	c->dispatched_at = s.now;
+	c->lender = 0;
+	c->lends = false;
 	if (unlikely(LOAD(chores.releases_due)))
 		release_held(cpu, s.now);
 	if (unlikely(!time_before(s.now, domain->sweep_at) || domain->shifts_seen != chores.shifts))
@@ -320,77 +254,105 @@ void BPF_STRUCT_OPS(trimtab_dispatch, s32 cpu, struct task_struct *prev)
 	s.enclave = enclave_of_cpu(cpu);
 	s.plan = plan_index(s.enclave);
 	if (prev && (prev->scx.flags & SCX_TASK_QUEUED))
-		reconsider(prev, &s);
+		t = task_of(prev);
+	if (prev && t)
+		reconsider(prev, t, &s);
 	c->yielded = false;
+	/* Pairs with send_to_queue(): either we see its count, or it sees this. */
+	if (!t && shard_at(shard_index(domain_of(cpu), s.enclave))->total <= 0)
+		__sync_lock_test_and_set(&domain->dozing, cpu + 1);
 
 	lost = !s.shielded && pick(&s);
-	if (!lost && prev && s.lane != NO_LANE && keep(prev, &s, c))
-		return;
-	if (lost && s.lane != NO_LANE && !s.owed)
-		COUNT(preemptions);
-
 	plan = plan_at(s.plan);
 	if (!plan)
 		return;
-	/* A task that could not have its core must not kick the CPU into trying for ever. */
-	c->blocked = plan->exclusive;
-	if (lost && !s.owed && !s.pending)
-		return;
-	if (unlikely(c->tenant))
-		release_core(cpu);
-	if (plan->engine_class != TT_NO_CLASS && !s.pending)
+	if (!lost && prev && t && s.lane != NO_LANE && keep(prev, t, &s)) {
+		busy = true;
+		s.spare = s.lane == SPARE_LANE;
+	} else {
+		busy = lost && !s.owed && !s.pending;
+		if (lost && s.lane != NO_LANE && !s.owed)
+			COUNT(preemptions);
+		/* A task that could not have its core must not make the CPU try for ever. */
+		c->blocked = plan->exclusive;
+		if (!busy && unlikely(c->tenant))
+			release_core(cpu);
+	}
+	/* To an engine, a CPU that runs a spare task is free. */
+	if (plan->engine_class != TT_NO_CLASS && !s.pending &&
+	    (!busy || (s.spare && !plan->exclusive)))
 		report_idle(cpu, s.enclave, plan->epoch, s.owed);
 }
 
 void BPF_STRUCT_OPS(trimtab_running, struct task_struct *p)
 {
-	u32 cpu = scx_bpf_task_cpu(p);
-	struct tt_mailbox *mailbox = mailbox_of(cpu);
 	struct task_state *t = task_of(p);
-	u64 now = scx_bpf_now();
+	u64 now = switch_time(p);
+	u32 cpu = cpu_of(p);
+	struct cpu_state *c = cpu_at(cpu);
 
-	if (!t || !mailbox)
+	if (!t)
 		return;
 	retract(p, t, t->ticket);
 	leave_queue(t);
-	if (mailbox->idle)
-		mailbox->idle = 0;
+	if (unlikely(c->offered) && (t->lane != SPARE_LANE || t->exclusive)) {
+		struct tt_mailbox *mailbox = mailbox_of(cpu);
+
+		if (mailbox)
+			mailbox->idle = 0;
+		c->offered = false;
+	}
 	if (t->queued_at && !t->own && !(p->flags & (PF_KTHREAD | PF_EXITING)))
 		count_dispatch(t, cpu, now);
 	t->queued_at = 0;
-	begin_slice(p, t, cpu, now);
+	begin_slice(p, t, c, cpu, now);
+	waker_starts(c, t, cpu, now);
 }
 
 void BPF_STRUCT_OPS(trimtab_stopping, struct task_struct *p, bool runnable)
 {
-	u32 cpu = scx_bpf_task_cpu(p);
-	struct cpu_state *c = cpu_at(cpu);
 	struct task_state *t = task_of(p);
-	u64 now = scx_bpf_now();
+	u32 cpu = cpu_of(p);
+	struct cpu_state *c = cpu_at(cpu);
 
 	if (!t)
 		return;
 	if (c->pid == p->pid) {
-		charge(t, cpu, now);
-		t->slice = t->committed || t->rescued || c->boosted ? 0
-								    : time_delta(c->slice_end, now);
+		charge(p, t, c, cpu);
+		waker_stops(c, t, runnable);
+		if (runnable && !t->committed && !t->rescued && !c->boosted)
+			t->slice = time_delta(c->slice_end, c->charged_at);
 	}
+	if (unlikely(p->flags & PF_EXITING))
+		bequeath(t, c->charged_at);
+	t->holdable = runnable && !c->in_kernel;
 	t->committed = t->rescued = false;
 	t->boost_ns = 0;
 	c->pid = 0;
+	set_rank(c, cpu, 0);
 	/* An alarm past the slice's end is the watchdog's. */
 	if (time_before_eq(c->alarm, c->slice_end))
 		c->alarm = 0;
-	/* If dispatch() has claimed the core for the next task, the claim is no longer this one's.
-	 */
+	/* A claim that dispatch() made on the core is the next task's. */
 	if (unlikely(c->tenant) && !c->claimed)
 		release_core(cpu);
 	/*
-	 * With slice left, the kernel would park the task on this CPU's local queue, behind the
-	 * real-time task that took the CPU and ahead of whatever wakes meanwhile.
+	 * With slice left, the kernel parks the task on this CPU's local queue. Only a lender wants
+	 * that: another would wait for a real-time task, and go ahead of whatever wakes meanwhile.
 	 */
 	if (runnable)
-		scx_bpf_task_set_slice(p, 0);
+		scx_bpf_task_set_slice(p, lend(p, t, c) ? TICK_SLICE + t->class : 0);
+}
+
+/*
+ * A runnable task calls the scheduler itself only on its way to user mode, or to yield. Anywhere
+ * else it is preempted. The host attaches this once a cgroup has a quota.
+ */
+SEC("tp_btf/sched_entry_tp")
+int BPF_PROG(trimtab_entry, bool preempted)
+{
+	cpu_at(bpf_get_smp_processor_id())->in_kernel = preempted;
+	return 0;
 }
 
 /* A waiting task that is taken off its queue comes back through enqueue(), unless it leaves us. */
@@ -407,7 +369,7 @@ void BPF_STRUCT_OPS(trimtab_disable, struct task_struct *p)
 
 bool BPF_STRUCT_OPS(trimtab_yield, struct task_struct *from, struct task_struct *to)
 {
-	struct cpu_state *c = cpu_at(scx_bpf_task_cpu(from));
+	struct cpu_state *c = cpu_at(cpu_of(from));
 
 	if (!to) {
 		c->slice_end = c->charged_at;
@@ -423,23 +385,29 @@ void BPF_STRUCT_OPS(trimtab_cpu_release, s32 cpu, struct scx_cpu_release_args *a
 	scx_bpf_reenqueue_local();
 }
 
-static void forget_class(struct task_struct *p)
+static void forget_terms(struct task_struct *p)
 {
 	struct task_state *t = task_of(p);
 
 	if (t)
-		t->cgroup = 0;
+		t->cgroup = t->generation = 0;
 }
 
 void BPF_STRUCT_OPS(trimtab_set_cpumask, struct task_struct *p, const struct cpumask *cpus)
 {
-	forget_class(p);
+	forget_terms(p);
 }
 
 void BPF_STRUCT_OPS(trimtab_cgroup_move, struct task_struct *p, struct cgroup *from,
 		    struct cgroup *to)
 {
-	forget_class(p);
+	forget_terms(p);
+}
+
+/* The kernel calls this for a change of policy too. */
+void BPF_STRUCT_OPS(trimtab_set_weight, struct task_struct *p, u32 weight)
+{
+	forget_terms(p);
 }
 
 s32 BPF_STRUCT_OPS_SLEEPABLE(trimtab_init_task, struct task_struct *p,
@@ -452,6 +420,11 @@ s32 BPF_STRUCT_OPS_SLEEPABLE(trimtab_init_task, struct task_struct *p,
 		return -ENOMEM;
 	t->group = ROOT_TASKS;
 	t->own = p->tgid == own_process;
+	t->weight = NORMAL_WEIGHT;
+	t->rate = 1 << RATE_SHIFT;
+	t->holdable = args->fork;
+	if (args->fork)
+		inherit(t, bpf_get_current_task_btf(), scx_bpf_now());
 	return 0;
 }
 
@@ -495,6 +468,7 @@ s32 BPF_STRUCT_OPS_SLEEPABLE(trimtab_init)
 	if (!alarm || !root_tasks)
 		return -ENOENT;
 	root_tasks->weight = 100;
+	share_at(ROOT_TASKS)->stretch = ROOT_STRETCH;
 	return bpf_timer_init(&alarm->timer, &sched_pass, CLOCK_MONOTONIC) ?:
 		       bpf_timer_set_callback(&alarm->timer, run_pass) ?:
 		       bpf_timer_start(&alarm->timer, BUSY_PERIOD, 0);
@@ -525,9 +499,10 @@ SCX_OPS_DEFINE(trimtab_ops, .select_cpu = (void *)trimtab_select_cpu,
 	       .running = (void *)trimtab_running, .stopping = (void *)trimtab_stopping,
 	       .disable = (void *)trimtab_disable, .yield = (void *)trimtab_yield,
 	       .cpu_release = (void *)trimtab_cpu_release,
-	       .set_cpumask = (void *)trimtab_set_cpumask,
+	       .set_cpumask = (void *)trimtab_set_cpumask, .set_weight = (void *)trimtab_set_weight,
 	       .cgroup_move = (void *)trimtab_cgroup_move, .init_task = (void *)trimtab_init_task,
 	       .cgroup_init = (void *)trimtab_cgroup_init,
 	       .cgroup_exit = (void *)trimtab_cgroup_exit, .init = (void *)trimtab_init,
-	       .exit = (void *)trimtab_exit, .flags = SCX_OPS_ENQ_LAST | SCX_OPS_ENQ_EXITING,
+	       .exit = (void *)trimtab_exit,
+	       .flags = SCX_OPS_ENQ_LAST | SCX_OPS_ENQ_EXITING | SCX_OPS_ALLOW_QUEUED_WAKEUP,
 	       .timeout_ms = 30000, .name = "trimtab");

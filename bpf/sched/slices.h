@@ -8,143 +8,155 @@
 /* How long a CPU's own queue may be ahead of its enclave's lanes. */
 #define OWN_CREDIT (2 * MSEC)
 
-static __always_inline void set_standing(struct cpu_state *c, struct task_state *t,
-					 struct tt_class *class)
-{
-	c->attained = MIN(t->attained, class->slice_ns);
-	if (class->order == TT_ORDER_VIRTUAL_TIME)
-		c->standing = t->vtime;
-	else
-		c->standing = class->order == TT_ORDER_LEAST_SERVICE ? t->attained : t->key;
-}
-
-__noinline int charge(struct task_state *t __arg_nonnull, u32 cpu, u64 now)
+/* Bills the task on a CPU for what the kernel has counted since the last time. */
+static __always_inline void charge(struct task_struct *p, struct task_state *t, struct cpu_state *c,
+				   u32 cpu)
 {
 	struct tally *tally = tally_at(domain_of(cpu) * TT_MAX_GROUPS + t->group);
-	struct tt_group *g = group_at(t->group);
+	u64 ran = p->se.sum_exec_runtime - c->runtime;
 	struct tt_stats *stats = stats_of(cpu);
-	struct cpu_state *c = cpu_at(cpu);
-	u64 ran;
 
-	if (!g || !tally || !stats)
-		return 0;
-	ran = time_delta(now, c->charged_at);
-	c->charged_at = now;
+	c->runtime += ran;
+	c->charged_at += ran;
 	t->attained += ran;
-	t->vtime += ran * 100 / (c->weight ?: 1);
-	/* A busy engine's short steps would otherwise keep the own queue in debt, and so unserved.
-	 */
-	if (c->lane != OWN_LANE)
+	if (likely(t->order == TT_ORDER_VIRTUAL_TIME) && t->clock)
+		t->vtime += weigh(ran, t->rate);
+	else if (t->order == TT_ORDER_LEAST_SERVICE && t->attained >= maturity(t))
+		t->turn = MIN(t->turn + ran, MAX_DEBT);
+	/* A busy engine's short steps must not keep the own queue in debt, and so unserved. */
+	if (likely(c->lane != OWN_LANE))
 		c->own_debt = time_delta(c->own_debt, ran);
 	else if (!t->own || t->attained > OWN_CREDIT)
 		c->own_debt = MIN(c->own_debt + ran, 8 * OWN_CREDIT);
 	if (unlikely(c->boosted))
 		c->boost_used += ran;
-	if (t->own)
-		return 0;
+	if (t->own || !tally || !stats)
+		return;
 	stats->classes[BOUNDED(t->class, TT_MAX_CLASSES)].run_ns += ran;
 	__sync_fetch_and_add(&tally->used_ns, ran);
-	if (unlikely(g->cap))
-		spend(g->cap, ran, now);
-	return 0;
+	if (unlikely(t->capped)) {
+		struct tt_group *g = group_at(t->group);
+
+		t->overrun += t->overdrawn ? ran : 0;
+		spend(g ? g->cap : 0, ran, c->charged_at);
+	}
 }
 
-/* The service that the first task of a queue has attained, or the most that matters. */
-__noinline u32 least_attained(u32 queue)
+static __always_inline void set_standing(struct cpu_state *c, struct task_state *t)
 {
-	struct task_struct *head = __COMPAT_scx_bpf_dsq_peek(queue);
-	struct task_state *t = head ? task_of(head) : NULL;
+	c->attained = t->attained;
+	c->standing = t->order == TT_ORDER_VIRTUAL_TIME ? t->vtime : t->key;
+	c->clock = t->clock;
+	c->rate = t->rate;
+}
 
-	return t ? MIN(t->attained, PRECISE_BELOW) : PRECISE_BELOW;
+/*
+ * The slice of a young task under least service. There is no point in stopping before it has had
+ * as much as the next one, and for a mature one the tick is soon enough.
+ */
+__noinline u32 young_slice(struct task_state *t __arg_nonnull, u32 shard, u64 now)
+{
+	struct task_struct *next = __COMPAT_scx_bpf_dsq_peek(lane_queue(shard, t->lane));
+	u64 excess;
+
+	if (!next)
+		return PRECISE_BELOW;
+	excess = time_delta(next->scx.dsq_vtime, t->key_base + fresh_key(t, shard, now)) / AGEING;
+	if (excess > maturity(t))
+		return MAX(PRECISE_BELOW, t->class_slice);
+	return t->class_slice + time_delta(excess, t->attained);
+}
+
+/*
+ * How long a task may run before its quota must be looked at. With none left, the task is in the
+ * kernel, and a slice of random length cannot keep missing its returns to user mode.
+ */
+static __always_inline u64 quota_slice(struct task_struct *p, struct task_state *t)
+{
+	s32 left = allowance_of(p, t);
+
+	if (left < 0)
+		return 2 * ALARM_SLOP + bpf_get_prandom_u32() % (u32)(2 * BOUNCE_SLICE);
+	return MAX(left, BOUNCE_SLICE);
 }
 
 /* Starts a slice for the task that is on the CPU, or about to be. */
-__noinline int begin_slice(struct task_struct *p __arg_trusted, struct task_state *t __arg_nonnull,
-			   u32 cpu, u64 now)
+static __always_inline void begin_slice(struct task_struct *p, struct task_state *t,
+					struct cpu_state *c, u32 cpu, u64 now)
 {
 	u32 shard_id = shard_index(domain_of(cpu), t->enclave);
-	struct tt_plan *plan = plan_at(plan_index(t->enclave));
 	struct shard *shard = shard_at(shard_id);
-	struct tt_group *g = group_at(t->group);
-	struct cpu_state *c = cpu_at(cpu);
-	struct tt_class *class;
-	bool timed;
-	u64 slice;
-	s32 left;
+	u64 slice = t->slice ?: t->class_slice;
+	bool timed = true, shielded = t->own;
 
-	if (!plan || !g)
-		return 0;
-	class = class_of(plan, t->class);
-	slice = t->slice ?: class->slice_ns;
-	t->slice = 0;
-	timed = waiting_in(shard, t->lane) > 0 || t->committed;
-
-	if (t->rescued) {
-		slice = RESCUE_SLICE;
-		timed = true;
-	} else if (unlikely(t->boost_ns)) {
+	if (unlikely(t->rescued || t->boost_ns)) {
 		/* Out of its turn, so it does not move the virtual clock. */
-		slice = t->boost_ns;
-		timed = true;
-	} else if (t->lane == OWN_LANE) {
+		slice = t->rescued ? RESCUE_SLICE : t->boost_ns;
+		shielded = true;
+	} else if (unlikely(t->lane == OWN_LANE)) {
 		slice = OWN_CREDIT;
-	} else if (class->order == TT_ORDER_VIRTUAL_TIME) {
-		u64 *clock = &shard->clock[BOUNDED(t->class, TT_MAX_CLASSES)];
+	} else {
+		bool least = t->order == TT_ORDER_LEAST_SERVICE;
 
-		if (t->clock != clock_id(shard_id, t->class))
-			rebase(t, shard_id, t->class, class->slice_ns);
-		if (t->lane != SPARE_LANE || shard->total == shard->waiting[SPARE_LANE])
-			*clock = time_before(*clock, t->vtime) ? t->vtime : *clock;
-	} else if (class->order == TT_ORDER_LEAST_SERVICE) {
-		/*
-		 * There is no point in stopping before the task has had as much as the next one.
-		 * So long tasks take long turns, and a wake-up cuts the turn short.
-		 */
-		u64 next = timed ? least_attained(lane_queue(shard_id, t->lane)) : PRECISE_BELOW;
+		timed = (waiting_in(shard, t->lane) > 0 && !t->follows) || t->committed;
+		if (least && t->attained < maturity(t)) {
+			slice = timed && t->lane != SPARE_LANE ? young_slice(t, shard_id, now)
+							       : MAX(PRECISE_BELOW, slice);
+		} else if (least || t->order == TT_ORDER_VIRTUAL_TIME) {
+			struct clock *clock = clock_for(p, t, shard_id);
 
-		slice = MAX(class->slice_ns, next);
+			if (!t->follows &&
+			    (t->lane != SPARE_LANE || shard->total == shard->waiting[SPARE_LANE]))
+				advance_clock(t, clock, shard_id);
+			if (least)
+				slice = MAX(PRECISE_BELOW, slice);
+		}
 	}
+	if (unlikely(t->capped) && !t->rescued) {
+		u64 most = quota_slice(p, t);
 
-	left = allowance_of(p, t, g);
-	if (unlikely(left < (s64)PRECISE_BELOW) && !t->rescued) {
-		slice = MIN(slice, MAX(left, (s64)BOUNCE_SLICE));
-		timed = true;
+		if (most < PRECISE_BELOW) {
+			slice = MIN(slice, most);
+			timed = true;
+		}
 	}
+	t->slice = 0;
+	t->follows = false;
 
 	c->pid = p->pid;
 	c->group = t->group;
-	c->weight = p->scx.weight;
+	c->weight = t->weight;
 	c->enclave = t->enclave;
 	c->class = t->class;
 	c->lane = t->lane;
 	c->boosted = t->boost_ns;
-	c->shielded = t->rescued || t->own || t->boost_ns;
+	c->shielded = shielded;
 	c->charged_at = now;
+	c->runtime = p->se.sum_exec_runtime;
 	c->slice_end = now + slice;
 	c->alarm = 0;
 	c->claimed = false;
-	set_standing(c, t, class);
+	set_rank(c, cpu, rank_of(t, t->lane));
+	set_standing(c, t);
 	if (timed && slice < PRECISE_BELOW)
 		set_alarm(cpu, c->slice_end, now);
-	return 0;
 }
 
 /* Counts the dispatch of an ordinary task. */
-static __always_inline int count_dispatch(struct task_state *t, u32 cpu, u64 now)
+static __always_inline void count_dispatch(struct task_state *t, u32 cpu, u64 now)
 {
 	u64 waited = time_delta(now, t->queued_at);
 	struct tt_stats *stats = stats_of(cpu);
+	u32 bucket = wait_bucket(waited);
 	struct tt_class_stats *class;
-	u32 bucket = wait_bucket(waited), plan_id = plan_index(t->enclave);
-	struct tt_plan *plan = plan_at(plan_id);
 
-	if (!stats || !plan)
-		return 0;
+	if (!stats)
+		return;
 	if (t->rescued)
 		stats->rescues++;
 	else if (t->committed || t->boost_ns)
 		; /* counted with its transaction, or its mark */
-	else if (is_fallback(plan_id) || t->lane == plan->engine_class)
+	else if (t->by_fallback || (t->by_engine && t->lane == t->class))
 		stats->fallback_dispatches++;
 	else
 		stats->plan_dispatches++;
@@ -155,6 +167,4 @@ static __always_inline int count_dispatch(struct task_state *t, u32 cpu, u64 now
 	barrier_var(bucket);
 	if (bucket < TT_WAIT_BUCKETS)
 		class->waits[bucket]++;
-
-	return 0;
 }

@@ -3,9 +3,10 @@
  * The scheduler's maps and private state, with their accessors.
  *
  * Every waiting task is in a dispatch queue at all times, so BPF can always run it by itself.
- * A shard is the set of queues that one enclave has in one cache domain: a lane to each class
- * and a spare lane, which runs only when the others are empty. Each CPU also has a queue of its
- * own, and each cgroup has one that holds its tasks while it is out of quota.
+ * A shard is the set of queues that one enclave has in one domain, which is a few CPUs that share
+ * a cache: a lane to each class and a spare lane, which runs only when the others are empty. Each
+ * CPU also has a queue of its own, and each cgroup has one that holds its tasks while it is out of
+ * quota.
  */
 #pragma once
 
@@ -51,92 +52,199 @@
 #define PRECISE_BELOW (2 * MSEC)
 
 const volatile u32 nr_cpus = 1;
+const volatile u32 nr_online = 1;
 const volatile u32 nr_domains = 1;
 const volatile struct tt_cpu_place places[TT_MAX_CPUS];
 /* For each domain, the others: those of its NUMA node first. */
 const volatile u8 neighbours[TT_MAX_DOMAINS][TT_MAX_DOMAINS];
 const volatile u32 domain_cpus[TT_MAX_DOMAINS];
+const volatile u32 domain_first[TT_MAX_DOMAINS];
+
+/* The kernel's weight for nice 0 and for a cpu.weight of 100, and its weight for what is idle. */
+#define NORMAL_WEIGHT 1024
+#define IDLE_WEIGHT 3
+
+/* What a waiting task adds to the counts. It does not change while the task is counted. */
+struct stake {
+	u32 group;
+	u32 weight;
+	u32 heft; /* its weight against the tasks of every cgroup */
+	u32 clock;
+};
+
+/* What the last child to exit had used, for the next child to start from. */
+struct legacy {
+	u64 vtime;
+	u64 attained;
+	u64 at;
+	u32 clock;
+	u32 rate;
+};
 
 struct task_state {
-	/* Its sequence number << 32 | the queue that counts it. Only whole-word atomics change it.
-	 */
+	/* Its sequence number << 32 | the queue that counts it. It changes only as a whole. */
 	u64 ticket;
-	u64 key;
-	u64 slice;
-	u64 queued_at;
-	u64 vtime;
-	u64 attained; /* since it last woke */
-	u64 cgroup;   /* 0 forces refresh() */
+	struct stake stake;
+
+	/* Its terms, which terms.h works out again only when something has changed. */
+	u64 generation; /* 0 forces that */
+	u64 cgroup;     /* and 0 here, a new look at the rules */
+	u64 key_base;
 	struct tt_rule rule;
 	u32 rules_revision;
 	u32 group;
+	u32 weight;
+	u32 class_slice;
+	u8 enclave;
+	u8 plan;
+	u8 class;
+	u8 order;
+	u8 preempts;
+	bool own;          /* one of Trimtab's threads */
+	bool exempt;       /* no policy has a say over it */
+	bool restless;     /* its terms can change with no new generation */
+	bool confined;     /* by its affinity */
+	bool meek;         /* SCHED_BATCH or SCHED_IDLE: it does not preempt when it wakes */
+	bool everywhere;   /* its class has every CPU */
+	bool proportional; /* its plan is one class in virtual time, whose order keeps the weights
+			    */
+	bool by_engine;    /* its class is ordered by transactions */
+	bool by_fallback;
+	bool watched;
+	bool exclusive;
+	bool split;
+
+	/* Its standing. */
+	u64 key;
+	u64 slice; /* what is left of one that was interrupted, or what its next is to be */
+	u64 queued_at;
+	u64 vtime;
+	u64 attained; /* since it last woke */
+	u32 turn;     /* under least service, what it has used of its long turn */
+	u32 rate;     /* of its virtual time; see vtime.h */
+	u32 clock;    /* that vtime is relative to. With 0, vtime is a debt in CPU time */
+	u32 pen;      /* see clock_for() */
+	u32 pen_shard;
 	u32 cpu;      /* where it was last queued */
-	u32 clock;    /* 1 + the shard and class whose clock vtime is relative to */
 	u32 idle_cpu; /* 1 + the idle CPU that select_cpu() claimed */
 	u32 hint_slot;
 	u32 inner_tid; /* its id in its own pid namespace, once a hint needed it */
 	u32 boost_ns;  /* its slice while it is boosted, or 0 */
-	u8 enclave;
-	u8 class;
+	u32 overrun;   /* how long it has run with no quota */
+	u32 creator;
 	u8 lane;
-	bool own; /* one of Trimtab's threads */
+	u8 streak; /* see wakers.h for this and the next */
+	u8 trust;
+	bool idle; /* by SCHED_IDLE or cpu.idle */
+	bool capped;
+	bool overdrawn;
+	bool holdable; /* it is known to hold no lock of the kernel's */
 	bool announced;
 	bool committed;
 	bool rescued;
 	bool woke;
-	bool misfit; /* see struct task_route */
+	bool brief;   /* the last time that it woke, it soon slept again */
+	bool follows; /* it has the rest of its waker's slice */
+	bool misfit;  /* see struct task_route */
+	struct legacy legacy;
+};
+
+/* Where a task is to wait. The caller sets the first four. */
+struct task_route {
+	u64 now;
+	u32 cpu;      /* one that may serve the queue */
+	u32 streamed; /* its waker is feeding it; see wakers.h */
+	u32 lender;   /* 1 + its waker's CPU, if it may borrow that; likewise */
+	u64 key;      /* without the plan's base */
+	u32 queue;
+	u32 lane;
+	u32 misfit; /* its affinity has none of its class's CPUs */
 };
 
 /* What a CPU is running. Written under its runqueue's lock. */
 struct cpu_state {
 	u64 charged_at;
+	u64 runtime; /* the task's, by the kernel's account, at charged_at */
 	u64 slice_end;
-	u64 standing; /* the task's vtime, attained service or key, at charged_at */
+	u64 standing; /* the task's vtime or key, at charged_at */
+	u64 attained; /* by the task, likewise */
 	u64 alarm;    /* when the timer should preempt, or 0 */
 	u64 timer_at; /* when it will fire, or 0 */
 	u64 dispatched_at;
 	u64 balance_at;
+	u64 first_wake; /* when the task first woke another, or 0 */
+	u64 last_wake;
 	s64 own_debt; /* how far its own queue is ahead of its enclave's */
 	u64 core;     /* in a core's first CPU: tenant << 32 | CPUs that run the tenant */
 	u32 wanted;   /* likewise: the tenant for which the core is being cleared */
 	u32 tenant;   /* not 0 while this CPU counts in its core's word */
 	u32 pid;      /* 0 while idle or lent to a real-time task */
+	u32 lender;   /* the pid of a waker that waits here for the CPU that it lent */
 	u32 weight;
+	u32 rate;
+	u32 clock;
 	s32 own_waiting;
 	u32 balance_turn;
 	u8 enclave;
 	u8 lane;
-	bool shielded; /* a rescued or boosted task, or one of ours: wake-ups do not preempt it */
 	u8 class;
+	u8 rank; /* see rank_of() */
+	u8 streak;
+	bool trusted;
+	bool lends;    /* the task is being preempted by one that only borrows the CPU */
+	bool recalls;  /* the lender could run elsewhere, so its wait has a limit */
+	bool shielded; /* wake-ups do not preempt the task: it is rescued, boosted, ours or leaving
+			*/
 	bool yielded;
-	bool blocked; /* its last task left because another tenant has the core */
-	bool claimed; /* tenant is for the task that dispatch() took, not for the present one */
+	bool in_kernel; /* the last call of the scheduler interrupted the kernel's own code */
+	bool blocked;   /* its last task left because another tenant has the core */
+	bool claimed;   /* tenant is for the task that dispatch() took, not for the present one */
 	bool boosted;
+	bool offered;  /* its mailbox says that it is idle */
 	u32 told_idle; /* the epoch whose policy knows that the CPU is free, or 0 */
-	u32 attained;  /* by the task, at charged_at, up to its slice */
 	u32 group;
 	u32 boost_used; /* by boosted tasks, in the period that ends at boost_until */
 	u64 boost_until;
-};
+} __attribute__((aligned(64)));
 
 struct shard {
 	s32 waiting[NR_LANES];
 	s32 total;
-	u32 pad[6];
-	u64 clock[TT_MAX_CLASSES];
+	s64 heft;
+} __attribute__((aligned(64)));
+
+/* Virtual time. Each class of each shard has a clock, and after those each class of each CPU. */
+struct clock {
+	u64 now;
+	u64 stride; /* a slice of the task that last moved it on */
+	u64 offset; /* in a CPU's: what turns its time into its shard's */
+	s64 waiting;
 };
+
+#define FIRST_PEN (TT_MAX_DOMAINS * TT_MAX_ENCLAVES * TT_MAX_CLASSES + 1)
 
 struct domain_state {
 	u64 sweep_at;
 	u32 shifts_seen;
 	u32 sweeps;
-	u64 pad[6];
-};
+	u32 dozing; /* 1 + the CPU that last found its queues empty */
+	s32 lowly;  /* how many of its CPUs run a task that has a rank */
+} __attribute__((aligned(64)));
 
 /* A cgroup's share of one domain. The periodic pass adds these up, so switches stay local. */
 struct tally {
 	u64 used_ns;
-	s64 waiting;
+	s64 waiting; /* by weight */
+};
+
+/* A cgroup's place among the weights. The periodic pass writes it; see weights.h. */
+struct share {
+	u64 stretch;
+	u64 sample; /* of its load */
+	u32 load;
+	u32 weight; /* on the kernel's scale */
+	bool idle;  /* it or an ancestor has cpu.idle */
+	bool far_ahead;
 };
 
 struct timer_slot {
@@ -219,6 +327,8 @@ ACCESSOR(tally_at, struct tally, sched_tallies)
 
 TABLE(cpu, struct cpu_state, TT_MAX_CPUS)
 TABLE(domain, struct domain_state, TT_MAX_DOMAINS)
+TABLE(clock, struct clock, 2 * TT_MAX_CPUS * TT_MAX_CLASSES)
+TABLE(share, struct share, TT_MAX_GROUPS)
 TABLE(shard, struct shard, TT_MAX_DOMAINS *TT_MAX_ENCLAVES)
 
 #define COUNT(field)                                                                               \
@@ -233,9 +343,41 @@ static __always_inline struct task_state *task_of(struct task_struct *p)
 	return bpf_task_storage_get(&sched_tasks, p, 0, 0);
 }
 
+static __always_inline u32 cpu_of(struct task_struct *p)
+{
+	return p->thread_info.cpu;
+}
+
+/* When the kernel began to switch to the task, which is also when it starts to bill it. */
+static __always_inline u64 switch_time(struct task_struct *p)
+{
+	return bpf_core_field_exists(p->se.cfs_rq) ? p->se.cfs_rq->rq->clock : scx_bpf_now();
+}
+
 static __always_inline u32 domain_of(u32 cpu)
 {
-	return places[BOUNDED(cpu, TT_MAX_CPUS)].domain;
+	return nr_domains > 1 ? places[BOUNDED(cpu, TT_MAX_CPUS)].domain : 0;
+}
+
+/* The CPUs of a domain form a circle. */
+static __always_inline u32 next_cpu(u32 cpu)
+{
+	return places[BOUNDED(cpu, TT_MAX_CPUS)].next;
+}
+
+static __always_inline u32 first_cpu(u32 domain)
+{
+	return domain_first[BOUNDED(domain, TT_MAX_DOMAINS)];
+}
+
+static __always_inline u32 neighbour(u32 domain, u32 rank)
+{
+	return neighbours[BOUNDED(domain, TT_MAX_DOMAINS)][BOUNDED(rank, TT_MAX_DOMAINS)];
+}
+
+static __always_inline u64 later(u64 a, u64 b)
+{
+	return time_before(a, b) ? b : a;
 }
 
 static __always_inline u32 shard_index(u32 domain, u32 enclave)
@@ -254,6 +396,15 @@ static __always_inline u32 plan_index(u32 enclave)
 	struct tt_enclave *e = enclave_at(enclave);
 
 	return enclave * TT_PLAN_SLOTS + (e ? LOAD(e->slot) : 0);
+}
+
+/* Makes every task look at its plan again. */
+static __always_inline void new_generation(void)
+{
+	struct tt_settings *settings = settings_at(0);
+
+	if (settings)
+		__sync_fetch_and_add(&settings->generation, 1);
 }
 
 static __always_inline bool is_fallback(u32 plan)

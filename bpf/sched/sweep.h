@@ -29,73 +29,7 @@ static __always_inline void kick_for(struct task_struct *p, u32 cpu)
 	scx_bpf_kick_cpu(cpu, SCX_KICK_IDLE);
 }
 
-/* Moves a task out of a queue if it belongs elsewhere, or with rescue, to a CPU's own queue. */
-__noinline bool move_task(u32 pid, u32 from, u32 cpu, bool rescue, u64 now)
-{
-	struct task_struct *p = bpf_task_from_pid(pid);
-	struct bpf_iter_scx_dsq it;
-	struct task_route r = {};
-	struct tt_plan *plan;
-	bool moved = false;
-	struct task_state *t;
-	u64 ticket;
-	u32 group;
-
-	if (!p)
-		return false;
-	t = task_of(p);
-	if (bpf_iter_scx_dsq_new(&it, from, 0) || !t)
-		goto out;
-	ticket = LOAD(t->ticket);
-	group = t->group;
-	if ((u32)ticket != from)
-		goto out;
-
-	r.cpu = scx_bpf_task_cpu(p);
-	if (rescue) {
-		if (may_run_on(p, cpu) && enclave_of_cpu(cpu) == t->enclave)
-			r.cpu = cpu;
-		r.queue = CPU_QUEUES + r.cpu;
-		r.plan = plan_index(t->enclave);
-		r.lane = OWN_LANE;
-		r.class = t->class;
-		r.key = now;
-	} else {
-		find_route(p, t, &r, now);
-	}
-	plan = plan_at(r.plan);
-	if (!plan || r.queue == from)
-		goto out;
-
-	count_waiting(r.queue, group, 1);
-	t->class = r.class;
-	t->lane = r.lane;
-	t->misfit = r.misfit;
-	t->rescued = rescue;
-	scx_bpf_dsq_move_set_vtime(&it, r.key + (r.queue < CPU_QUEUES ? plan->key_base : 0));
-	moved = scx_bpf_dsq_move_vtime(&it, p, r.queue, 0);
-	if (!moved || __sync_val_compare_and_swap(&t->ticket, ticket,
-						  next_ticket(ticket, r.queue)) != ticket) {
-		count_waiting(r.queue, group, -1);
-		goto out;
-	}
-	count_waiting(from, group, -1);
-	retract(p, t, ticket);
-	/* Time out of quota is not queueing delay. */
-	if (from >= HELD_QUEUES && r.queue < HELD_QUEUES)
-		t->queued_at = now;
-	if (r.lane == plan->engine_class) {
-		announce(p, t, plan);
-		wake_engine(t->enclave);
-	} else if (r.queue < HELD_QUEUES) {
-		kick_for(p, r.cpu);
-	}
-out:
-	bpf_iter_scx_dsq_destroy(&it);
-	bpf_task_release(p);
-	return moved;
-}
-
+/* Each CPU has one, since BPF's stack is small. */
 struct sweep {
 	u64 now;
 	u64 patience; /* a task that has waited longer is rescued */
@@ -105,16 +39,91 @@ struct sweep {
 	u32 rescued;
 	bool backwards;
 	bool promote; /* the tasks of a group that is no longer ahead go back too */
+	/* Of the task that is being moved. */
+	struct task_route route;
+	struct stake stake;
 };
+
+TABLE(sweep, struct sweep, TT_MAX_CPUS)
+
+static __always_inline struct sweep *begin_sweep(u32 cpu, u64 now, u64 patience)
+{
+	struct sweep *s = sweep_at(cpu);
+
+	*s = (struct sweep){.now = now, .patience = patience, .cpu = cpu};
+	return s;
+}
+
+/* Moves a task out of a queue if it belongs elsewhere, or with rescue, to a CPU's own queue. */
+static __always_inline bool move_task(struct sweep *s, u32 from, u32 pid, bool rescue)
+{
+	struct task_struct *p = bpf_task_from_pid(pid);
+	struct task_route *r = &s->route;
+	struct bpf_iter_scx_dsq it;
+	bool moved = false;
+	struct task_state *t;
+	u64 ticket;
+
+	if (!p)
+		return false;
+	t = task_of(p);
+	if (bpf_iter_scx_dsq_new(&it, from, 0) || !t)
+		goto out;
+	ticket = LOAD(t->ticket);
+	s->stake = t->stake;
+	if ((u32)ticket != from)
+		goto out;
+
+	*r = (struct task_route){.now = s->now, .cpu = cpu_of(p)};
+	if (rescue) {
+		if (may_run_on(p, s->cpu) && enclave_of_cpu(s->cpu) == t->enclave)
+			r->cpu = s->cpu;
+		r->queue = CPU_QUEUES + r->cpu;
+		r->lane = OWN_LANE;
+		r->key = r->now;
+	} else {
+		adopt_plan(p, t);
+		find_route(p, t, r);
+	}
+	if (r->queue == from)
+		goto out;
+
+	count_waiting(r->queue, &s->stake, 1);
+	t->lane = r->lane;
+	t->misfit = r->misfit;
+	t->rescued = rescue;
+	scx_bpf_dsq_move_set_vtime(&it, queue_key(t, r));
+	moved = scx_bpf_dsq_move_vtime(&it, p, r->queue, 0);
+	if (!moved || __sync_val_compare_and_swap(&t->ticket, ticket,
+						  next_ticket(ticket, r->queue)) != ticket) {
+		count_waiting(r->queue, &s->stake, -1);
+		goto out;
+	}
+	count_waiting(from, &s->stake, -1);
+	retract(p, t, ticket);
+	/* Time out of quota is not queueing delay. */
+	if (from >= HELD_QUEUES && r->queue < HELD_QUEUES)
+		t->queued_at = r->now;
+	if (awaits_engine(t, r)) {
+		tell_policy(p, t);
+		wake_engine(t->enclave);
+	} else if (r->queue < HELD_QUEUES) {
+		kick_for(p, r->cpu);
+	}
+out:
+	bpf_iter_scx_dsq_destroy(&it);
+	bpf_task_release(p);
+	return moved;
+}
 
 /* Takes a pid, and keeps its tallies in memory, so that the verifier sees one loop body. */
 __noinline bool sweep_task(struct sweep *s __arg_nonnull, u32 queue, u32 pid, u32 verdict)
 {
-	if (verdict == REROUTE) {
-		if (move_task(pid, queue, s->cpu, false, s->now) && s->quota)
+	if (verdict != LEAVE && move_task(s, queue, pid, verdict == RESCUE)) {
+		if (verdict == RESCUE)
+			s->rescued++;
+		else if (s->quota)
 			s->quota--;
-	} else if (verdict == RESCUE) {
-		s->rescued += move_task(pid, queue, s->cpu, true, s->now);
 	}
 	return ++s->seen < SWEEP_LIMIT && s->rescued < RESCUE_LIMIT;
 }
@@ -131,7 +140,8 @@ __noinline int sweep_queue(struct sweep *s __arg_nonnull, u32 queue)
 
 		if (!t || !g)
 			continue;
-		if (queue >= HELD_QUEUES ? s->quota || is_leaving(p) : s->promote && !g->penalty_ns)
+		if (queue >= HELD_QUEUES ? s->quota || is_leaving(p)
+					 : s->promote && !is_deferred(t, g))
 			verdict = REROUTE;
 		else if (time_delta(s->now, t->queued_at) > s->patience)
 			verdict = RESCUE;
@@ -147,7 +157,7 @@ __noinline int release_held(u32 cpu, u64 now)
 	if (!__sync_lock_test_and_set(&chores.releases_due, 0))
 		return 0;
 	bpf_repeat(16) {
-		struct sweep s = {.now = now, .patience = HELD_LIMIT, .cpu = cpu};
+		struct sweep *s = begin_sweep(cpu, now, HELD_LIMIT);
 		struct tt_group *g;
 		u32 slot;
 
@@ -158,31 +168,30 @@ __noinline int release_held(u32 cpu, u64 now)
 			return 0;
 		g->release_queued = 0;
 		g->released_at = now;
-		s.quota = RELEASE_LIMIT;
+		s->quota = RELEASE_LIMIT;
 		if (g->quota_ns)
-			s.quota = g->budget_ns > 0
-					  ? MIN((u64)g->budget_ns / (100 * USEC) + 1, RELEASE_LIMIT)
-					  : 0;
-		sweep_queue(&s, HELD_QUEUES + slot);
+			s->quota = g->budget_ns > 0 ? MIN((u64)g->budget_ns / (100 * USEC) + 1,
+							  RELEASE_LIMIT)
+						    : 0;
+		sweep_queue(s, HELD_QUEUES + slot);
 	}
 	STORE(chores.releases_due, 1);
 	return 0;
 }
 
-__noinline int sweep_shard(struct sweep *s __arg_nonnull, u32 index, bool all_lanes)
+static __always_inline void sweep_shard(struct sweep *s, u32 index, bool all_lanes)
 {
 	struct shard *shard = shard_at(index);
 	u32 lane;
 
 	if (shard->total <= 0)
-		return 0;
+		return;
 	bpf_for(lane, all_lanes ? 0 : SPARE_LANE, NR_LANES) {
 		s->promote = lane == SPARE_LANE;
 		if (waiting_in(shard, lane) > 0)
 			sweep_queue(s, lane_queue(index, lane));
 	}
 	s->promote = false;
-	return 0;
 }
 
 /*
@@ -193,7 +202,7 @@ __noinline int sweep_domain(u32 cpu, u32 index, u64 now)
 {
 	struct tt_settings *settings = settings_at(0);
 	struct domain_state *domain = domain_at(index);
-	struct sweep s = {.now = now, .cpu = cpu};
+	struct sweep *s;
 	u32 enclave, other;
 	bool due;
 	u64 at;
@@ -206,11 +215,11 @@ __noinline int sweep_domain(u32 cpu, u32 index, u64 now)
 	if (due && __sync_val_compare_and_swap(&domain->sweep_at, at,
 					       now + settings->max_wait_ns / 4) != at)
 		return 0;
-	s.patience = settings->max_wait_ns;
-	s.backwards = due && (domain->sweeps++ & 1);
+	s = begin_sweep(cpu, now, settings->max_wait_ns);
+	s->backwards = due && (domain->sweeps++ & 1);
 
 	bpf_for(enclave, 0, TT_MAX_ENCLAVES)
-		sweep_shard(&s, shard_index(index, enclave), due);
+		sweep_shard(s, shard_index(index, enclave), due);
 	if (!due)
 		return 0;
 	/* A real-time task may have settled on a CPU since a task was sent to it. */
@@ -218,7 +227,7 @@ __noinline int sweep_domain(u32 cpu, u32 index, u64 now)
 		struct cpu_state *c = cpu_at(other);
 
 		if (domain_of(other) == index && c->own_waiting > 0 && !c->pid && other != cpu)
-			sweep_queue(&s, CPU_QUEUES + other);
+			sweep_queue(s, CPU_QUEUES + other);
 	}
 	return 0;
 }

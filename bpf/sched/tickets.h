@@ -7,7 +7,7 @@
  */
 #pragma once
 
-__noinline int count_waiting(u32 queue, u32 group, s32 change)
+__noinline int count_waiting(u32 queue, struct stake *stake __arg_nonnull, s32 change)
 {
 	struct tally *tally;
 	u32 domain;
@@ -33,10 +33,14 @@ __noinline int count_waiting(u32 queue, u32 group, s32 change)
 		return 0;
 	__sync_fetch_and_add(&shard->waiting[lane], change);
 	__sync_fetch_and_add(&shard->total, change);
+	if (nr_domains > 1)
+		__sync_fetch_and_add(&shard->heft, (s64)change * stake->heft);
+	if (stake->clock >= FIRST_PEN)
+		__sync_fetch_and_add(&clock_at(stake->clock)->waiting, change);
 	domain = index / TT_MAX_ENCLAVES;
-	tally = tally_at(domain * TT_MAX_GROUPS + group);
+	tally = tally_at(domain * TT_MAX_GROUPS + stake->group);
 	if (tally)
-		__sync_fetch_and_add(&tally->waiting, change);
+		__sync_fetch_and_add(&tally->waiting, (s64)change * stake->weight);
 	return 0;
 }
 
@@ -58,7 +62,7 @@ static __always_inline void leave_queue(struct task_state *t)
 		return;
 	queue = __sync_fetch_and_and(&t->ticket, ~0ULL << 32);
 	if (queue)
-		count_waiting(queue, t->group, -1);
+		count_waiting(queue, &t->stake, -1);
 }
 
 /* Whether the queue is a lane of the enclave's, in any domain. */

@@ -128,7 +128,7 @@ __noinline u32 take_staged(u32 cpu, u32 enclave, u32 plan_id, bool now)
 	return NOTHING_STAGED;
 }
 
-/* For a CPU that has run out of transactions and is about to idle. */
+/* For a CPU that has run out of transactions and is about to idle, or to run a spare task. */
 __noinline int report_idle(u32 cpu, u32 enclave, u32 epoch, bool owed)
 {
 	struct tt_mailbox *mailbox = mailbox_of(cpu);
@@ -136,6 +136,7 @@ __noinline int report_idle(u32 cpu, u32 enclave, u32 epoch, bool owed)
 
 	if (!mailbox)
 		return 0;
+	c->offered = true;
 	/* The host stages and then reads this flag; we set it and then look at the stages. */
 	__sync_lock_test_and_set(&mailbox->idle, 1);
 	if (is_staged(&mailbox->next) || is_staged(&mailbox->now)) {

@@ -1,6 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/* Replaces an engine that has stopped deciding with the built-in plan. The host may bring it back.
- */
+/* Puts the built-in plan in place of an engine that has stopped. The host may bring it back. */
 #pragma once
 
 __noinline int kick_enclave(u32 enclave, u64 flags)
@@ -23,6 +22,7 @@ __noinline int fall_back(u32 enclave, u32 lapse)
 	e->lapse = lapse;
 	if (__sync_lock_test_and_set(&e->slot, TT_FALLBACK_SLOT) == TT_FALLBACK_SLOT)
 		return 0;
+	new_generation();
 	__sync_fetch_and_add(&e->fallbacks, 1);
 	kick_enclave(enclave, SCX_KICK_IDLE);
 	wake_engine(enclave);

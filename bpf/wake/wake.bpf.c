@@ -12,6 +12,7 @@
 #include <bpf/bpf_tracing.h>
 
 #include "abi.h"
+#include "../include/marks.h"
 #include "../include/waits.h"
 #include "queues.h"
 
@@ -282,6 +283,7 @@ int BPF_PROG(trimtab_waking, struct task_struct *p)
 		c->slice_ns = plan->slice_ns;
 		c->budget_ns = plan->budget_ns;
 		c->period_ns = plan->period_ns;
+		pass_mark(c, &wake_cpus, p->thread_info.cpu);
 	}
 	return 0;
 }

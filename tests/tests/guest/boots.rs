@@ -41,6 +41,8 @@ boots! {
     SOAK: [("6.18", "soak")], ["--cpus 3 --device virtio-rng-pci,max-bytes=256,period=100"];
     /// For bounds in microseconds.
     ONE: [("6.18", MAIN)], [EXACT, QUICK];
+    /// For what users get from the kernel's own scheduler.
+    MANNERS: [("6.18", MAIN), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
     /// For limits.
     BUDGETS: [("6.18", MAIN)], [EXACT, QUICK];
     /// For shaping and wake-ups.
@@ -68,7 +70,9 @@ boots! {
     OTHERS: [("6.16", MAIN), ("newest", MAIN)], [COUNTED, QUICK];
     NO_SCHED_EXT: [("6.12", MAIN)], [COUNTED, QUICK];
     /// Four CPUs that really run at once. Any of them can lose its host CPU for longer than a deadline.
-    RACING: [("6.18", MAIN)], [QUICK, "--cpus 4"];
+    RACING: [("6.18", MAIN), ("newest", "kernels")], [QUICK, "--cpus 4"];
+    /// Two sockets of two CPUs, each of which has a whole instruction a nanosecond.
+    LOCKSTEP: [("6.18", "lockstep")], ["--lockstep", QUICK, "--cpus 4,sockets=2"];
     LARGE: [("6.18", "topology")], [COUNTED, QUICK, "--cpus 2,maxcpus=512,sockets=256,cores=2"];
     SYSTEMD: [("6.18", "packages")], [COUNTED, QUICK, "--cpus 2 --systemd"], "packages";
     LOADER: [("6.18", "loader")], [COUNTED, QUICK, "--cpus 2 --systemd"], "packages loader";

@@ -117,3 +117,31 @@ fn a_transaction_against_a_tasks_affinity_is_refused() {
     assert_eq!(cpus_used(task), [2]);
     daemon.finish();
 }
+
+#[test(FOUR, LOCKSTEP)]
+fn several_engines_share_an_enclaves_tasks_and_are_swapped_together() {
+    let daemon = Daemon::with_config(&sched("fifo", "engines = 2"));
+    let engines = format!("grep -lx trimtab-sched /proc/{}/task/*/comm", daemon.process.pid());
+    assert_eq!(sh(&engines).ok().lines().count(), 2);
+    let line = "fifo on CPUs [0-3], in 2 engines";
+    assert!(sh("trimtab status").ok().contains(line));
+    assert_eq!(daemon.status()["enclaves"], serde_json::json!([]));
+
+    // They start in one part, and are then free to go.
+    let tasks = spin("--threads 6 --cpus 0,1 --burst-us 500");
+    assert_eq!(cpus_used(spin("--cpus 3")), [3]);
+    sh(&format!("taskset -a -p f {}", tasks.pid())).ok();
+    daemon.await_count("/transactions/committed", 100);
+    assert_eq!(cpus_used(tasks), [0, 1, 2, 3]);
+    assert_eq!(daemon.count("/fallbacks"), 0);
+
+    sh("trimtab record --duration 100ms /tmp/split.rec").refused("engines = 1");
+    daemon.swap("fair").ok();
+    let committed = daemon.count("/transactions/committed");
+    assert_eq!(cpus_used(spin("--threads 6")), [0, 1, 2, 3]);
+    assert_eq!(daemon.count("/transactions/committed"), committed);
+    daemon.reload(&sched("fifo", "engines = 9")).refused("at most 8 engines");
+    daemon.reload(&sched("fifo", "")).ok();
+    wait_until("one engine", || sh(&engines).ok().lines().count() == 1);
+    daemon.finish();
+}

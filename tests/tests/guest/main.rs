@@ -13,6 +13,8 @@ mod faults;
 mod harness;
 mod large;
 mod limits;
+mod lockstep;
+mod manners;
 mod memtier;
 mod offload;
 mod old_kernel;

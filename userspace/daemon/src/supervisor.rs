@@ -184,14 +184,31 @@ impl<H: Home> Running<H> {
         Ok(due.into_iter().fold(now() + ROUND, Time::min))
     }
 
-    fn locate(&self, enclave: Option<&str>) -> Result<usize> {
+    /// An enclave's first seat, and its others if it has several engines.
+    fn locate(&self, enclave: Option<&str>) -> Result<(usize, Vec<usize>)> {
         ensure!(enclave.is_none() || H::Mechanism::MOST > 1, "only sched has enclaves");
         self.mechanism.seating().map_err(|cause| anyhow!("{cause}; see `trimtab status`"))?;
-        let Some(wanted) = enclave else { return Ok(0) };
         let names: Vec<&str> = self.config.choices().into_iter().map(|(name, _)| name).collect();
+        let wanted = enclave.unwrap_or(names[0]);
         let missing =
             || format!("there is no enclave `{wanted}`; {}", did_you_mean(wanted, &names));
-        names.iter().position(|name| *name == wanted).with_context(missing)
+        let mut seats = (0..names.len()).filter(|seat| names[*seat] == wanted);
+        Ok((seats.next().with_context(missing)?, seats.collect()))
+    }
+
+    /// Gives all of an enclave's seats to a policy, or leaves them to the one that has them.
+    fn swap(&mut self, seats: &[usize], choice: &Choice) -> Result<Choice> {
+        let old = self.choice(seats[0]);
+        let each = seats.iter().map(|seat| self.try_out(*seat, choice));
+        for (done, tried) in each.collect::<Result<Vec<_>>>()?.into_iter().enumerate() {
+            // The seats have one choice in the config, and a refused one must find the old there.
+            *self.config.choice_mut(seats[0]) = old.clone();
+            if let Err(refusal) = self.replace(seats[done], tried, None) {
+                seats[..done].iter().try_for_each(|seat| self.restart(*seat, None))?;
+                return Err(refusal);
+            }
+        }
+        Ok(old)
     }
 
     fn describe(&self, seat: usize, mode: Mode) -> PolicyStatus {
@@ -431,8 +448,8 @@ impl<H: Home> Service for Supervisor<H> {
     fn swap(&mut self, enclave: Option<&str>, choice: &Choice) -> Result<Choice> {
         self.guarded(|this| {
             let running = this.on()?;
-            let seat = running.locate(enclave)?;
-            let old = running.replace(seat, running.try_out(seat, choice)?, None)?;
+            let (seat, others) = running.locate(enclave)?;
+            let old = running.swap(&[&[seat], &others[..]].concat(), choice)?;
             info!("{} now runs {}", running.label(seat), choice.policy);
             Ok(old)
         })
@@ -445,7 +462,11 @@ impl<H: Home> Service for Supervisor<H> {
     ) -> Result<Box<dyn FnOnce() + Send>> {
         self.guarded(|this| {
             let running = this.on()?;
-            let seat = running.locate(enclave)?;
+            let (seat, others) = running.locate(enclave)?;
+            ensure!(
+                others.is_empty(),
+                "a recording is of one engine; set `engines = 1` and reload"
+            );
             let end = running.mechanism.after_recording(seat)?;
             frames.send(running.choice(seat).header(H::NAME).encode()?)?;
             running.restart(seat, Some(frames)).map(|()| end)

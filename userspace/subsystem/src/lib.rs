@@ -49,7 +49,7 @@ pub trait Section: Clone + PartialEq + Debug + Serialize + 'static {
     /// A seat's policy, for a swap to change.
     fn choice_mut(&mut self, seat: usize) -> &mut Choice;
 
-    /// Each seat's name and policy.
+    /// Each seat's name and policy. Seats of the same name are swapped together.
     fn choices(&self) -> Vec<(&str, &Choice)> {
         vec![("", self.choice())]
     }

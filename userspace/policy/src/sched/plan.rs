@@ -23,9 +23,9 @@ const DEADLINE_RANGE: RangeInclusive<Span> = Span::ZERO..=Span::secs(10);
 pub enum Order {
     /// As they arrive.
     Fifo,
-    /// Least CPU time over weight first. Sleep earns up to one slice of credit.
+    /// Least CPU time over weight first, down the cgroup tree. Sleep earns up to one slice of credit.
     VirtualTime,
-    /// Least CPU time since waking first. Tasks that have all had much take longer turns.
+    /// Least CPU time since waking first. Tasks that have had 16 slices take long turns, by weight.
     LeastService,
     /// Earliest first, where a task is due this long after it begins to wait.
     Deadline(Span),

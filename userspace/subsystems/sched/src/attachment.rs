@@ -21,9 +21,8 @@ use trimtab_subsystem::text::plain;
 use trimtab_subsystem::trial::{PATIENCE, Tried};
 use trimtab_subsystem::{Mode, Seats};
 
-use crate::mechanism::{
-    Bounds, Enclave, Exit, HintPages, MAX_ENCLAVES, Scheduler, Session, Territory,
-};
+use crate::config::Division;
+use crate::mechanism::{Bounds, Enclave, Exit, HintPages, MAX_ENCLAVES, Scheduler, Session};
 use crate::rehearsal::first_plan;
 
 /// What lasts while the subsystem is off, or restarts.
@@ -43,7 +42,7 @@ pub struct Attachment {
     pub scheduler: Option<Scheduler>,
     /// By seat, the name and the first plan of the policy that was last given it.
     pub seated: BTreeMap<usize, (String, Plan)>,
-    division: Option<(Bounds, Vec<Territory>)>,
+    division: Option<(Bounds, Division)>,
     backoff: Backoff,
     retry_at: Option<Time>,
 }
@@ -64,21 +63,26 @@ impl Attachment {
         Ok(attached.map_or_else(Topology::read, Ok)?)
     }
 
-    pub fn configure(&mut self, bounds: Bounds, territories: Vec<Territory>) -> Result<()> {
-        let same = self.division.as_ref().is_some_and(|(_, old)| *old == territories);
+    pub fn configure(&mut self, bounds: Bounds, division: Division) -> Result<()> {
+        let same = self.division.as_ref().is_some_and(|(_, old)| *old == division);
         match &mut self.scheduler {
-            Some(scheduler) if !same => scheduler.divide(&territories)?,
-            None if self.mode != Mode::Observe => self.attach(bounds, &territories)?,
+            Some(scheduler) if !same => {
+                scheduler.divide_among(&division.enclaves, &division.engines)?
+            }
+            None if self.mode != Mode::Observe => self.attach(bounds, &division)?,
             _ => {}
         }
         self.scheduler.iter().for_each(|scheduler| scheduler.set_bounds(bounds));
-        self.division = Some((bounds, territories));
+        self.division = Some((bounds, division));
         Ok(())
     }
 
-    fn attach(&mut self, bounds: Bounds, territories: &[Territory]) -> Result<()> {
+    fn attach(&mut self, bounds: Bounds, division: &Division) -> Result<()> {
         let history = &mut *self.history.borrow_mut();
-        let scheduler = Scheduler::attach(bounds, territories, history.hints.as_ref())?;
+        let mut scheduler = Scheduler::attach(bounds, &division.enclaves, history.hints.as_ref())?;
+        if division.engines.iter().any(|count| *count > 1) {
+            scheduler.divide_among(&division.enclaves, &division.engines)?;
+        }
         if history.hints.is_none() {
             let pages = scheduler.hint_pages()?;
             if let Some(socket) = history.hint_socket.take() {
@@ -95,8 +99,8 @@ impl Attachment {
     }
 
     fn reattach(&mut self) {
-        let Some((bounds, territories)) = self.division.clone() else { return };
-        match self.attach(bounds, &territories) {
+        let Some((bounds, division)) = self.division.clone() else { return };
+        match self.attach(bounds, &division) {
             Ok(()) => info!("the scheduler is attached again"),
             Err(cause) => {
                 let pause = self.backoff.next(now());
@@ -156,9 +160,11 @@ impl Seats<Sched> for Attachment {
         recording: bool,
     ) -> Result<Option<Favouring>> {
         let plan = first_plan(tried)?;
+        let is_enclave =
+            self.division.as_ref().is_some_and(|(_, it)| (1..=it.enclaves.len()).contains(&seat));
         let names_cgroups = !plan.tenants.0.is_empty()
             || plan.classes.iter().any(|class| !class.cgroups.0.is_empty());
-        if let (true, Err(error)) = (names_cgroups || seat > 0, Cgroup::root()) {
+        if let (true, Err(error)) = (names_cgroups || is_enclave, Cgroup::root()) {
             warn!("rules that name cgroups match nothing: {error}");
         }
         self.seated.insert(seat, (tried.name.clone(), plan.clone()));

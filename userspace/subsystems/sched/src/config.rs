@@ -2,10 +2,12 @@
 
 use std::path::Path;
 
+use crate::mechanism::layout::{self, Part};
 use crate::mechanism::{Bounds, MAX_ENCLAVES, Territory};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
+use trimtab_machinery::topology::Topology;
 use trimtab_policy::sched::{Cpu, Sched};
 use trimtab_policy::{CpuSet, Entry, Pattern, Patterns, Span};
 
@@ -24,6 +26,8 @@ pub struct Config {
     deadline: Span,
     max_wait: Span,
     lag: Span,
+    #[serde(skip_serializing_if = "is_one")]
+    engines: usize,
     #[serde(rename = "enclave", skip_serializing_if = "Vec::is_empty")]
     pub enclaves: Vec<Enclave>,
 }
@@ -35,6 +39,26 @@ pub struct Enclave {
     cgroups: Patterns,
     #[serde(flatten)]
     pub choice: Choice,
+    #[serde(skip_serializing_if = "is_one")]
+    engines: usize,
+}
+
+fn is_one(count: &usize) -> bool {
+    *count == 1
+}
+
+/// The enclaves' CPUs and cgroups, and the number of engines of the top level and of each.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Division {
+    pub enclaves: Vec<Territory>,
+    pub engines: Vec<usize>,
+}
+
+impl Division {
+    /// One to each seat.
+    pub fn parts(&self, topology: &Topology) -> Vec<Part> {
+        layout::parts(&self.enclaves, &self.engines, topology)
+    }
 }
 
 impl Enclave {
@@ -52,6 +76,18 @@ impl Config {
         self.enclaves.iter().map(Enclave::territory).collect()
     }
 
+    pub fn division(&self) -> Division {
+        let engines = [self.engines].into_iter().chain(self.enclaves.iter().map(|it| it.engines));
+        Division { enclaves: self.territories(), engines: engines.collect() }
+    }
+
+    /// By seat, the index of its enclave, where 0 is the top level.
+    fn heads(&self) -> Vec<usize> {
+        let engines = self.division().engines.into_iter().enumerate();
+        let further = engines.flat_map(|(head, count)| std::iter::repeat_n(head, count - 1));
+        (0..=self.enclaves.len()).chain(further).collect()
+    }
+
     /// Every cgroup pattern, with where it is used. Only a built-in policy's can be known.
     pub fn patterns(&self, catalogue: &[Entry<Sched>]) -> Result<Vec<(String, Pattern)>> {
         let mut found = Vec::new();
@@ -61,8 +97,8 @@ impl Config {
         self.enclaves
             .iter()
             .for_each(|enclave| note(format!("enclave {}", enclave.name), &enclave.cgroups));
-        for (name, choice) in self.choices().into_iter().filter(|(_, choice)| !choice.is_program())
-        {
+        let firsts = self.choices().into_iter().take(1 + self.enclaves.len());
+        for (name, choice) in firsts.filter(|(_, choice)| !choice.is_program()) {
             let tried = try_out(choice, catalogue, &sample_machine())?;
             let plan = first_plan(&tried)?;
             note(format!("{name}: tenants"), &plan.tenants);
@@ -80,18 +116,21 @@ impl Section for Config {
         &self.choice
     }
 
-    /// The top level's name and policy, then each enclave's.
+    /// The top level's name and policy, then each enclave's, then those again for each further engine.
     fn choices(&self) -> Vec<(&str, &Choice)> {
         let enclaves = self.enclaves.iter().map(|enclave| (enclave.name.as_str(), &enclave.choice));
-        [(TOP, &self.choice)].into_iter().chain(enclaves).collect()
+        let firsts: Vec<_> = [(TOP, &self.choice)].into_iter().chain(enclaves).collect();
+        self.heads().into_iter().map(|head| firsts[head]).collect()
     }
 
-    fn choice_mut(&mut self, index: usize) -> &mut Choice {
-        index.checked_sub(1).map_or(&mut self.choice, |enclave| &mut self.enclaves[enclave].choice)
+    fn choice_mut(&mut self, seat: usize) -> &mut Choice {
+        self.heads()[seat]
+            .checked_sub(1)
+            .map_or(&mut self.choice, |enclave| &mut self.enclaves[enclave].choice)
     }
 
     fn unseats(&self, next: &Self) -> bool {
-        self.territories() != next.territories()
+        self.division() != next.division()
     }
 }
 
@@ -109,6 +148,7 @@ pub struct Written {
     deadline: Option<Spanned<Span>>,
     max_wait: Option<Spanned<Span>>,
     lag: Option<Spanned<Span>>,
+    engines: Option<Spanned<usize>>,
     #[serde(default)]
     enclave: Vec<WrittenEnclave>,
 }
@@ -122,6 +162,20 @@ struct WrittenEnclave {
     policy: Spanned<String>,
     #[serde(default)]
     params: WrittenParams,
+    engines: Option<Spanned<usize>>,
+}
+
+/// `spare` is how many further engines there is still room for.
+fn check_engines(written: Option<Spanned<usize>>, spare: &mut usize) -> Result<usize, Mistake> {
+    if let Some(count) = written.as_ref().filter(|count| *count.get_ref() > *spare + 1) {
+        let most = *spare + 1;
+        let why =
+            format!("a host has at most {MAX_ENCLAVES} engines, which leaves {most} for this");
+        return Err(Mistake::at(count, why));
+    }
+    let count = within(written, 1..=*spare + 1)?.unwrap_or(1);
+    *spare -= count - 1;
+    Ok(count)
 }
 
 fn check_choice(
@@ -143,6 +197,7 @@ impl WrittenEnclave {
     fn check(
         &self,
         earlier: &[Enclave],
+        spare: &mut usize,
         folder: &Path,
         catalogue: &[Entry<Sched>],
     ) -> Result<Enclave, Mistake> {
@@ -182,7 +237,8 @@ impl WrittenEnclave {
             }
         }
         let choice = check_choice(Some(&self.policy), &self.params, folder, catalogue)?;
-        Ok(Enclave { name: name.clone(), cpus, cgroups: cgroups.clone(), choice })
+        let engines = check_engines(self.engines.clone(), spare)?;
+        Ok(Enclave { name: name.clone(), cpus, cgroups: cgroups.clone(), choice, engines })
     }
 }
 
@@ -191,16 +247,18 @@ impl Written {
         let bounded = |written, default: Span, range| {
             within(written, range).map(|span| span.unwrap_or(default))
         };
+        let mut spare = MAX_ENCLAVES.saturating_sub(1 + self.enclave.len());
         let mut config = Config {
             choice: check_choice(self.policy.as_ref(), &self.params, folder, catalogue)?,
             // The upper bounds leave room under the kernel's stall timeout of 30 s.
             deadline: bounded(self.deadline, Span::millis(20), Span::millis(1)..=Span::secs(10))?,
             max_wait: bounded(self.max_wait, Span::millis(250), Span::millis(20)..=Span::secs(10))?,
             lag: bounded(self.lag, Span::millis(50), Span::millis(5)..=Span::secs(10))?,
+            engines: check_engines(self.engines, &mut spare)?,
             enclaves: Vec::new(),
         };
         for enclave in &self.enclave {
-            config.enclaves.push(enclave.check(&config.enclaves, folder, catalogue)?);
+            config.enclaves.push(enclave.check(&config.enclaves, &mut spare, folder, catalogue)?);
         }
         Ok(config)
     }

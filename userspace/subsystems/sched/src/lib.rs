@@ -27,7 +27,6 @@ use trimtab_subsystem::{Home, Mode, NoRequest, Policies, control};
 
 use attachment::{Attachment, History};
 use config::{Config, Written};
-use mechanism::Territory;
 pub use report::SchedStatus;
 
 const HINTS: &str = "/run/trimtab/hints.sock";
@@ -89,7 +88,7 @@ impl Home for Scheduling {
     }
 
     fn configure(attachment: &mut Attachment, config: &Config) -> Result<()> {
-        attachment.configure(config.bounds(), config.territories())
+        attachment.configure(config.bounds(), config.division())
     }
 
     fn try_out(
@@ -100,7 +99,7 @@ impl Home for Scheduling {
         policies: Policies<Self>,
     ) -> Result<Tried<Sched>> {
         let topology = attachment.topology()?;
-        let territory = &Territory::with_top(&config.territories(), topology.online())[seat];
+        let territory = &config.division().parts(&topology)[seat].territory;
         let missing = territory.cpus - topology.possible;
         ensure!(
             missing.is_empty(),

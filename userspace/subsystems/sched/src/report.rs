@@ -5,7 +5,8 @@ use crate::config::Config;
 use crate::mechanism::{ClassStats, Counters, EnclaveStats, Scheduler, Territory};
 use serde::{Deserialize, Serialize};
 use trimtab_machinery::probe;
-use trimtab_policy::{Patterns, Span};
+use trimtab_machinery::topology::Topology;
+use trimtab_policy::{CpuSet, Patterns, Span};
 use trimtab_subsystem::{Mode, Section};
 
 use trimtab_subsystem::report::{EngineKind, Pane, PolicyStatus, Report, counter_rates};
@@ -30,6 +31,7 @@ pub struct EnclaveStatus {
     pub program: Option<String>,
     pub params: trimtab_policy::Table,
     pub engine: EngineKind,
+    pub engines: u32,
     #[serde(flatten)]
     pub stats: EnclaveStats,
 }
@@ -54,6 +56,15 @@ pub struct SchedStatus {
 }
 
 impl EnclaveStatus {
+    /// The enclave counts as fallen back if any of its engines has.
+    fn add_engine(&mut self, engine: EngineKind, stats: EnclaveStats) {
+        if engine == EngineKind::Fallback {
+            self.engine = engine;
+        }
+        self.engines += 1;
+        self.stats.add(stats);
+    }
+
     fn headline(&self) -> String {
         let fallback = match (self.engine, &self.stats.last_fallback) {
             (EngineKind::Fallback, Some(cause)) => {
@@ -64,7 +75,9 @@ impl EnclaveStatus {
             (EngineKind::Local, _) => String::new(),
         };
         let program = self.program.as_ref().map_or(String::new(), |path| format!(" ({path})"));
-        format!("{}{program} on CPUs [{}]{fallback}", self.policy, self.stats.cpus)
+        let split =
+            if self.engines > 1 { format!(", in {} engines", self.engines) } else { String::new() };
+        format!("{}{program} on CPUs [{}]{split}{fallback}", self.policy, self.stats.cpus)
     }
 }
 
@@ -75,19 +88,33 @@ impl SchedStatus {
         policies: Vec<PolicyStatus>,
         failures: &mut Vec<String>,
     ) -> Self {
-        let online = attachment.topology().map(|topology| topology.online()).unwrap_or_default();
-        let territories = Territory::with_top(&config.territories(), online);
-        let seats = config.choices().into_iter().zip(territories).zip(policies).enumerate();
-        let mut parts = seats.map(|(seat, (((name, _), Territory { cpus, cgroups }), policy))| {
+        let nothing = || Topology { cpus: Vec::new(), possible: CpuSet::default() };
+        let parts = config.division().parts(&attachment.topology().unwrap_or_else(|_| nothing()));
+        let mut enclaves: Vec<EnclaveStatus> = Vec::new();
+        for (seat, (((name, _), part), policy)) in
+            config.choices().into_iter().zip(parts).zip(policies).enumerate()
+        {
             let PolicyStatus { policy, program, params, engine, .. } = policy;
+            let Territory { cpus, cgroups } = part.territory;
             let planned =
                 || attachment.seated.get(&seat).map(|(_, plan)| EnclaveStats::of_plan(cpus, plan));
             let stats = attachment.enclave(seat).map(|enclave| enclave.stats()).or_else(planned);
-            let (name, stats) = (name.to_owned(), stats.unwrap_or_default());
-            EnclaveStatus { name, cgroups, policy, program, params, engine, stats }
-        });
-        let mut top = parts.next().unwrap_or_default();
-        let enclaves: Vec<EnclaveStatus> = parts.collect();
+            let (name, stats, engines) = (name.to_owned(), stats.unwrap_or_default(), 1);
+            match enclaves.get_mut(part.head) {
+                Some(first) => first.add_engine(engine, stats),
+                None => enclaves.push(EnclaveStatus {
+                    name,
+                    cgroups,
+                    policy,
+                    program,
+                    params,
+                    engine,
+                    engines,
+                    stats,
+                }),
+            }
+        }
+        let mut top = enclaves.remove(0);
         enclaves.iter().for_each(|enclave| top.stats.transactions.add(&enclave.stats.transactions));
 
         let (scheduler, history) = (attachment.scheduler.as_ref(), attachment.history.borrow());

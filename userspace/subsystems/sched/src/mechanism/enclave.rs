@@ -25,6 +25,8 @@ const REMEMBERED: usize = 1024;
 pub struct Enclave {
     pub(super) shared: Arc<Shared>,
     pub(super) index: usize,
+    /// If this is a further engine of another enclave, that one's index. Otherwise its own.
+    pub(super) head: usize,
     pub(super) cpus: Vec<Cpu>,
     pub(super) set: CpuSet,
     pub(super) ring: Arc<MapHandle>,
@@ -155,6 +157,7 @@ impl Enclave {
                 .enclaves
                 .word::<std::sync::atomic::AtomicU64>(self.index, offset_of!(tt_enclave, fallbacks))
                 .fetch_add(1, SeqCst);
+            self.shared.kernel.new_generation();
             self.shared.kernel.kick(&self.set);
         }
     }
@@ -186,7 +189,7 @@ impl Enclave {
         encoded.key_base = if reordered { self.next_key_base() } else { self.in_force().key_base };
         if regrouped {
             let mut rules = lock(&self.shared.rules);
-            rules.set_bank(self.index, encoded.rule_bank, membership);
+            rules.set_bank(self.head, encoded.rule_bank, membership);
             rules.install(kernel).map_err(|error| failed(&error))?;
         }
         let unheard = reordered && plan.engine_class().is_some();
@@ -235,6 +238,7 @@ impl Enclave {
             .plans
             .word::<AtomicU8>(plan, offset_of!(tt_plan, watch))
             .store(wanted.into(), SeqCst);
+        self.shared.kernel.new_generation();
     }
 
     /// Waits until the newest session's first plan is in force.

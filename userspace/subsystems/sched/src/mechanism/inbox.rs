@@ -123,6 +123,21 @@ impl Inbox {
         unsafe { BorrowedFd::borrow_raw(self.ring.epoll_fd()) }
     }
 
+    /// Watches the ring for as long as `patient` holds, and says whether an event came.
+    pub fn poll(&self, enclave: &Enclave, mut patient: impl FnMut() -> bool) -> bool {
+        // While this is set, BPF spares itself the wake-up.
+        let awake = enclave.flag(offset_of!(tt_enclave, engine_awake));
+        awake.store(1, SeqCst);
+        while patient() {
+            if self.ring.consume_raw_n(BATCH) > 0 {
+                return true;
+            }
+            std::hint::spin_loop();
+        }
+        awake.store(0, SeqCst);
+        self.ring.consume_raw_n(BATCH) > 0
+    }
+
     /// Sleeps until BPF or the doorbell wakes us, a signal comes, or the time is up.
     pub fn wait(&self, enclave: &Enclave, limit: Option<Span>) {
         // BPF wakes us once until `read` clears this, and that wake-up may have come during the read.

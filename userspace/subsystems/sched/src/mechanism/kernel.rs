@@ -1,5 +1,6 @@
 //! Loads and attaches the BPF program, and gives every thread a handle on its maps.
 
+use std::cell::OnceCell;
 use std::mem::offset_of;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
@@ -47,6 +48,13 @@ impl Kernel {
         self.settings.word(0, offset)
     }
 
+    /// Makes every task look at its plan and its rule again.
+    pub fn new_generation(&self) {
+        self.settings
+            .word::<AtomicU64>(0, offset_of!(tt_settings, generation))
+            .fetch_add(1, SeqCst);
+    }
+
     pub fn slot(&self, enclave: usize) -> u32 {
         self.enclaves.word::<AtomicU32>(enclave, offset_of!(tt_enclave, slot)).load(SeqCst)
     }
@@ -79,6 +87,7 @@ impl Kernel {
         self.plans
             .word::<AtomicU64>(Self::plan_index(enclave, slot), offset_of!(tt_plan, key_base))
             .store(base, SeqCst);
+        self.new_generation();
     }
 
     /// A lost kick costs a tick or a periodic pass, so a failure is not worth more than a note.
@@ -122,6 +131,8 @@ pub struct Exit {
 /// The loaded program. Dropping it detaches the scheduler; no link is ever pinned.
 pub struct Program {
     link: Option<Link>,
+    /// To the tracepoint that tells where a task can be held for its quota.
+    entry: OnceCell<Option<Link>>,
     skel: SchedSkel<'static>,
     exit: Mapped<tt_exit>,
     pins: Option<Pins>,
@@ -129,15 +140,18 @@ pub struct Program {
 }
 
 fn describe_machine(skel: &mut OpenSchedSkel<'_>, topology: &Topology) -> libbpf_rs::Result<()> {
+    let topology = &super::layout::for_queues(topology);
     let (cpus, domains) = (topology.id_limit(), topology.domains());
     let constants = skel.maps.rodata_data.as_deref_mut().expect("the program has constants");
     (constants.nr_cpus, constants.nr_domains) = (cpus, domains);
+    constants.nr_online = topology.cpus.len() as u32;
     for (id, place) in (0..).zip(&mut constants.places) {
         (place.core, place.next) = (id, id);
     }
     for domain in 0..domains {
         let members: Vec<_> = topology.members(domain).collect();
         constants.domain_cpus[domain as usize] = members.len() as u32;
+        constants.domain_first[domain as usize] = members.first().map_or(0, |cpu| cpu.id.0);
         for (slot, other) in
             constants.neighbours[domain as usize].iter_mut().zip(topology.neighbours(domain))
         {
@@ -214,6 +228,7 @@ impl Program {
         Ok((
             Self {
                 link: None,
+                entry: OnceCell::new(),
                 exit: Mapped::new(&maps.sched_exit)?,
                 skel,
                 pins: None,
@@ -255,6 +270,19 @@ impl Program {
         Ok(())
     }
 
+    /// From now on every switch pays for a tracepoint, so this waits until a cgroup has a quota.
+    pub fn watch_preemptions(&self) {
+        self.entry.get_or_init(|| {
+            let attached = self.skel.progs.trimtab_entry.attach();
+            let warn = |error: &libbpf_rs::Error| {
+                tracing::warn!(
+                    "a task that is out of quota may be held inside the kernel: {error}"
+                );
+            };
+            attached.inspect_err(warn).ok()
+        });
+    }
+
     pub fn exit(&self) -> Option<Exit> {
         let kind = self.exit.word::<AtomicU32>(0, offset_of!(tt_exit, kind)).load(SeqCst);
         let exit = (kind != 0).then(|| self.exit.read(0))?;
@@ -271,6 +299,6 @@ impl Program {
 impl Drop for Program {
     fn drop(&mut self) {
         (self.pins, self.feeds) = (None, Vec::new());
-        self.link = None;
+        (self.link, self.entry) = (None, OnceCell::new());
     }
 }

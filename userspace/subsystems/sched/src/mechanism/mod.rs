@@ -4,6 +4,7 @@ mod enclave;
 mod hints;
 mod inbox;
 mod kernel;
+pub(crate) mod layout;
 mod rules;
 mod session;
 mod stage;
@@ -155,8 +156,15 @@ impl Scheduler {
 
     /// Closes every session and divides the machine anew, each part under the built-in plan.
     pub fn divide(&mut self, enclaves: &[Territory]) -> Result<()> {
+        self.divide_among(enclaves, &[])
+    }
+
+    /// The same, with as many engines for each as [`layout::parts`] takes.
+    pub(crate) fn divide_among(&mut self, enclaves: &[Territory], engines: &[usize]) -> Result<()> {
         let (kernel, topology) = (&self.shared.kernel, &self.shared.topology);
-        let territories = Territory::with_top(enclaves, topology.online());
+        let parts = layout::parts(enclaves, engines, topology).into_iter();
+        let (heads, territories): (Vec<_>, Vec<_>) =
+            parts.map(|part| (part.head, part.territory)).unzip();
         for index in self.rings.len() as u32..territories.len() as u32 {
             let options = libbpf_sys::bpf_map_create_opts {
                 sz: size_of::<libbpf_sys::bpf_map_create_opts>() as _,
@@ -187,15 +195,21 @@ impl Scheduler {
             let set = territories
                 .get(index)
                 .map_or(CpuSet::default(), |territory| territory.cpus & topology.online());
+            let head = heads.get(index).copied().unwrap_or(index);
             let enclave = Enclave {
                 shared: Arc::clone(&self.shared),
                 index,
+                head,
                 cpus: topology.within(&set),
                 set,
                 ring: Arc::clone(&self.rings[index]),
                 state: Mutex::default(),
                 settled: Condvar::new(),
             };
+            let fellows = (0..heads.len()).filter(|other| heads[*other] == head);
+            let parts: u32 = fellows.map(|part| 1 << part).sum();
+            let parts = if parts.count_ones() > 1 { parts } else { 0 };
+            enclave.flag(offset_of!(tt_enclave, parts)).store(parts, SeqCst);
             enclave.install_fallback().doing("install the built-in plan")?;
             for cpu in set.iter() {
                 kernel
@@ -211,6 +225,7 @@ impl Scheduler {
         rules.set_enclaves(territories.into_iter().map(|territory| territory.cgroups).collect());
         rules.install(kernel)?;
         kernel.setting(offset_of!(tt_settings, rules_revision)).fetch_add(1, SeqCst);
+        kernel.new_generation();
         if attached {
             kernel.kick(&topology.online());
         }
@@ -240,6 +255,9 @@ impl Scheduler {
     /// Passes BPF's notices on to the engines.
     pub fn take_notices(&self) {
         if self.notices.consume_raw() > 0 {
+            if self.shared.kernel.setting(offset_of!(tt_settings, has_quotas)).load(SeqCst) != 0 {
+                self.program.watch_preemptions();
+            }
             for enclave in &self.enclaves {
                 lock(&enclave.state).owner.iter().for_each(|owner| enclave::ring(&owner.doorbell));
             }

@@ -127,6 +127,7 @@ impl Rules {
         if changed {
             kernel.setting(offset_of!(tt_settings, rules_revision)).fetch_add(1, SeqCst);
         }
+        kernel.new_generation();
         self.cgroups.rest_after(began);
         written
     }

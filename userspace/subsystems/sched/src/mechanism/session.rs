@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
 use std::sync::{Arc, MutexGuard};
 
 use trimtab_link::{Closed, Link, Step};
-use trimtab_policy::sched::{Decision, Event, Load, PlanError, Sched, Txn, When};
+use trimtab_policy::sched::{Decision, Event, Load, PlanError, Sched, Txn};
 use trimtab_policy::{CpuId, Decisions, Span, Time};
 
 use super::enclave::{Enclave, Owner, State, Verdict};
@@ -22,6 +22,8 @@ use trimtab_machinery::{Backoff, Result, lock, now};
 const WATCH_INTERVAL: Span = Span::millis(2);
 /// A policy that asks to run again at once still lets others run, though its thread is favoured.
 const LEAST_PAUSE: Span = Span::micros(20);
+/// How long after a transaction an engine that has a CPU to itself looks out for the next event.
+const POLL_LIMIT: Span = Span::micros(30);
 /// A plan is dear to put in force, so a step's further ones are refused unread.
 const PLANS_PER_STEP: u32 = 8;
 
@@ -50,6 +52,8 @@ pub struct Session {
     /// When the next must, whether or not anything happens.
     wake: Option<Time>,
     watching: bool,
+    /// When the policy last made a transaction.
+    transacted: Time,
     feedback: Option<(Time, Vec<Load>)>,
     /// The host's own refusals, for the next step.
     replies: Vec<Event>,
@@ -86,6 +90,7 @@ impl Enclave {
             stepped: Time(0),
             wake: None,
             watching: false,
+            transacted: Time(0),
             feedback: None,
             replies: Vec::new(),
             group: Vec::new(),
@@ -141,6 +146,16 @@ impl Session {
         Step { now, briefing: Some(now.0) }
     }
 
+    /// Whether waiting awake, which is quicker than being woken, keeps no task from a CPU.
+    fn may_poll(&self, now: Time) -> bool {
+        let enclave = &*self.enclave;
+        now - self.transacted < POLL_LIMIT && {
+            let here = CpuId(rustix::thread::sched_getcpu() as u32);
+            let spare = |cpu| cpu != here && enclave.shared.kernel.is_idle(cpu);
+            stage::is_empty(enclave, here) && enclave.set.iter().any(spare)
+        }
+    }
+
     fn collect(&mut self, state: &mut State, events: &mut Vec<Event>, now: Time) {
         let enclave = &*self.enclave;
         self.inbox.read(enclave, events);
@@ -156,13 +171,9 @@ impl Session {
         let Some((plan, _)) = &state.plan else { return };
 
         // The CPU that we run on is free as soon as we sleep, and saying so saves it a round trip.
-        if plan.engine_class().is_some() && !events.is_empty() {
+        if plan.engine_class().is_some() && !events.is_empty() && !self.may_poll(now) {
             let here = CpuId(rustix::thread::sched_getcpu() as u32);
-            if enclave.set.contains(here)
-                && stage::staged(enclave, here, When::Next)
-                    + stage::staged(enclave, here, When::Now)
-                    == 0
-            {
+            if enclave.set.contains(here) && stage::is_empty(enclave, here) {
                 events.push(Event::Idle(here));
             }
         }
@@ -214,6 +225,7 @@ impl Session {
                 },
                 Decision::Run(txn) => {
                     self.group.push(*txn);
+                    self.transacted = now;
                     if txn.linked && matches!(decisions.get(index + 1), Some(Decision::Run(_))) {
                         continue;
                     }
@@ -278,7 +290,11 @@ impl Link<Sched> for Session {
                 }
                 Phase::Listed | Phase::Running => self.wake,
             };
-            if !matches!(self.phase, Phase::Starting | Phase::Listing | Phase::Resting(Time(0))) {
+            let polled =
+                self.may_poll(self.stepped) && self.inbox.poll(&enclave, || self.may_poll(now()));
+            if !polled
+                && !matches!(self.phase, Phase::Starting | Phase::Listing | Phase::Resting(Time(0)))
+            {
                 self.inbox.wait(&enclave, until.map(|until| (until - now()).max(LEAST_PAUSE)));
             }
 

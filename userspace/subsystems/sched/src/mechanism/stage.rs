@@ -39,13 +39,17 @@ fn head(enclave: &Enclave, cpu: CpuId, when: When) -> &AtomicU32 {
 }
 
 /// How many transactions the CPU has yet to take.
-pub fn staged(enclave: &Enclave, cpu: CpuId, when: When) -> usize {
+fn staged(enclave: &Enclave, cpu: CpuId, when: When) -> usize {
     let tail: &AtomicU32 = enclave
         .shared
         .kernel
         .mailboxes
         .word(cpu.0 as usize, stage_offset(when) + offset_of!(tt_stage, tail));
     head(enclave, cpu, when).load(SeqCst).wrapping_sub(tail.load(SeqCst)) as usize
+}
+
+pub fn is_empty(enclave: &Enclave, cpu: CpuId) -> bool {
+    staged(enclave, cpu, When::Next) + staged(enclave, cpu, When::Now) == 0
 }
 
 impl<'a> Stager<'a> {

@@ -147,7 +147,32 @@ impl Transactions {
     }
 }
 
+impl ClassStats {
+    fn add(&mut self, other: &Self) {
+        self.cpus = self.cpus.iter().chain(other.cpus.iter()).collect();
+        self.dispatches += other.dispatches;
+        (self.wait_ns, self.run_ns) = (self.wait_ns + other.wait_ns, self.run_ns + other.run_ns);
+        let mut waits = BTreeMap::new();
+        for (bound, count) in self.waits.0.iter().chain(&other.waits.0) {
+            *waits.entry(*bound).or_default() += count;
+        }
+        self.waits = Waits(waits.into_iter().collect());
+    }
+}
+
 impl EnclaveStats {
+    /// Adds the figures of another of the enclave's engines.
+    pub(crate) fn add(&mut self, other: Self) {
+        self.cpus = self.cpus.iter().chain(other.cpus.iter()).collect();
+        self.fallbacks += other.fallbacks;
+        self.last_fallback = self.last_fallback.take().or(other.last_fallback);
+        self.briefings += other.briefings;
+        self.plans += other.plans;
+        self.plans_refused += other.plans_refused;
+        self.transactions.add(&other.transactions);
+        self.classes.iter_mut().zip(&other.classes).for_each(|(ours, theirs)| ours.add(theirs));
+    }
+
     /// For a plan that is not in force.
     pub fn of_plan(cpus: CpuSet, plan: &Plan) -> Self {
         let classes = plan.classes.iter().map(|class| ClassStats {

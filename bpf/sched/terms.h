@@ -1,0 +1,166 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * A task's terms: its cgroup, its enclave, its class and what its plan asks of a switch. They are
+ * kept with the task, so a switch pays one comparison for all that its plan does not use.
+ */
+#pragma once
+
+#define SCHED_BATCH 3
+#define SCHED_IDLE 5
+#define NICE_0_PRIO 120
+
+/* Every thread of this process starts as one of ours. */
+u32 own_process = -1;
+/* Of the daemon's first thread. Those that do bulk work are one step nicer. */
+s32 own_priority;
+
+/* The enclave, or the part of a split one, that has a CPU for the task. Otherwise -1. */
+__noinline s32 part_for(struct task_struct *p __arg_trusted, u32 enclave)
+{
+	struct tt_enclave *e = enclave_at(enclave);
+	u32 parts = e && e->parts ? e->parts : 1 << BOUNDED(enclave, TT_MAX_ENCLAVES);
+	u32 here = enclave_of_cpu(cpu_of(p)), step;
+
+	bpf_for(step, 0, TT_MAX_ENCLAVES) {
+		u32 part = (here + step) % TT_MAX_ENCLAVES;
+		const struct cpumask *cpus = (parts >> part) & 1 ? enclave_mask(part) : NULL;
+
+		if (cpus && bpf_cpumask_intersects(cpus, p->cpus_ptr))
+			return part;
+	}
+	return -1;
+}
+
+/* Finds the task's rule, cgroup slot and enclave anew. */
+__noinline int classify(struct task_struct *p __arg_trusted, struct task_state *t __arg_nonnull)
+{
+	struct cgroup *cgroup = BPF_CORE_READ(p, cgroups, dfl_cgrp);
+	s32 part;
+
+	t->group = group_of_task(p);
+	t->rule = (struct tt_rule){.class = {TT_NO_CLASS, TT_NO_CLASS}};
+	bpf_repeat(MAX_DEPTH) {
+		u64 id = BPF_CORE_READ(cgroup, kn, id);
+		struct tt_rule *rule = bpf_map_lookup_elem(&sched_rules, &id);
+
+		if (rule)
+			t->rule = *rule;
+		cgroup = BPF_CORE_READ(cgroup, self.parent, cgroup);
+		if (rule || !cgroup)
+			break;
+	}
+
+	part = part_for(p, t->rule.enclave);
+	if (t->rule.enclave && (t->own || part < 0)) {
+		t->rule = (struct tt_rule){.class = {TT_NO_CLASS, TT_NO_CLASS}};
+		part = part_for(p, 0);
+	}
+	t->enclave = MAX(part, 0);
+	t->pen_shard = 0;
+	return 0;
+}
+
+/* Each step of nice is a factor of 1.25. sched_ext's own figure is too coarse for light tasks. */
+__noinline u32 weight_of(s32 priority)
+{
+	u64 weight = 88818ULL << 16; /* at nice -20 */
+
+	for (s32 step = NICE_0_PRIO - 20; step < priority && step < NICE_0_PRIO + 20; step++)
+		weight = weight * 4 / 5;
+	return (weight + (1 << 15)) >> 16;
+}
+
+/* The kernel's own work for a CPU, such as softirqs, cannot wait for a policy. */
+static __always_inline bool is_cpu_kthread(struct task_struct *p)
+{
+	return (p->flags & PF_KTHREAD) && p->nr_cpus_allowed == 1;
+}
+
+static __always_inline u32 class_for(struct task_struct *p, struct task_state *t,
+				     struct tt_plan *plan)
+{
+	u32 bank = BOUNDED(plan->rule_bank, 2), class, claim;
+
+	if (plan->nr_classes <= 1)
+		return 0;
+	class = t->rule.class[bank];
+	if (class >= plan->nr_classes)
+		class = plan->default_class;
+	claim = plan->hints ? read_hint(p, t) : 0;
+	if (!claim--)
+		return class;
+	/* Stepping down needs no permission. */
+	if (claim < plan->nr_classes &&
+	    (claim >= class || ((t->rule.may_claim[bank] >> claim) & 1)))
+		return claim;
+	COUNT(hints_refused);
+	return class;
+}
+
+/* Takes on the plan that is in force in the task's enclave. */
+__noinline int adopt_plan(struct task_struct *p __arg_trusted, struct task_state *t __arg_nonnull)
+{
+	struct tt_enclave *e = enclave_at(t->enclave);
+	struct tt_settings *settings = settings_at(0);
+	u32 index = plan_index(t->enclave);
+	struct tt_plan *plan = plan_at(index);
+	struct tt_class *class;
+
+	if (!plan || !e || !settings)
+		return 0;
+	t->class = t->exempt ? 0 : class_for(p, t, plan);
+	class = class_of(plan, t->class);
+	t->plan = index;
+	t->key_base = plan->key_base;
+	t->class_slice = class->slice_ns;
+	t->order = class->order;
+	t->preempts = class->preempts;
+	t->everywhere = class->everywhere;
+	t->proportional = plan->nr_classes == 1 && class->order == TT_ORDER_VIRTUAL_TIME;
+	t->by_engine = t->class == plan->engine_class && !t->exempt;
+	t->by_fallback = is_fallback(index);
+	t->watched = plan->watch && !t->own;
+	t->exclusive = plan->exclusive;
+	t->split = e->parts && !t->exempt;
+	t->restless = settings->watch_cgroups || plan->hints || t->watched || t->by_engine;
+	return 0;
+}
+
+/* The task must be in no queue. */
+__noinline int review(struct task_struct *p __arg_trusted, struct task_state *t __arg_nonnull)
+{
+	struct tt_settings *settings = settings_at(0);
+	u64 cgroup = untrusted(p)->cgroups->dfl_cgrp->kn->id, generation;
+
+	if (!settings)
+		return 0;
+	generation = LOAD(settings->generation);
+	if (!t->generation) {
+		/* A thread of ours that has been made nicer hangs or does bulk work. */
+		t->own &= p->static_prio <= own_priority;
+		t->exempt = t->own || is_cpu_kthread(p);
+		t->confined = p->nr_cpus_allowed < nr_online;
+		t->meek = p->policy == SCHED_BATCH || p->policy == SCHED_IDLE;
+		t->weight = p->policy == SCHED_IDLE ? IDLE_WEIGHT : weight_of(p->static_prio);
+	}
+	if (t->cgroup != cgroup || t->rules_revision != settings->rules_revision) {
+		t->cgroup = cgroup;
+		t->rules_revision = settings->rules_revision;
+		classify(p, t);
+	} else if (t->generation == generation) {
+		struct tt_plan *plan = plan_at(t->plan);
+
+		if (plan && !plan->hints)
+			return 0;
+	}
+	t->generation = generation;
+	return adopt_plan(p, t);
+}
+
+static __always_inline void refresh(struct task_struct *p, struct task_state *t)
+{
+	struct tt_settings *settings = settings_at(0);
+
+	if (settings && (t->generation != settings->generation || t->restless))
+		review(p, t);
+}
