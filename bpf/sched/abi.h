@@ -107,7 +107,8 @@ struct tt_settings {
 	u32 cgroup_slots;    /* how many of sched_groups have ever been given to a cgroup */
 	u32 has_quotas;      /* some cgroup has had a cpu.max */
 	u64 generation;      /* grows with each change of a plan or a rule */
-	u32 pad[2];
+	u32 has_overruns;    /* some task has stayed in the kernel long past its quota */
+	u32 pad;
 };
 
 struct tt_cpu_place {

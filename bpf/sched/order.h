@@ -50,10 +50,10 @@ static __always_inline u64 key_of(struct task_struct *p, struct task_state *t, s
 	bool earns = false;
 
 	if (likely(t->order == TT_ORDER_VIRTUAL_TIME)) {
+		earns = !t->idle;
+		/* The slice of credit that it may have, and one more. */
 		if (r->streamed)
-			handicap = MIN(weigh(t->class_slice, t->rate), t->class_slice);
-		else
-			earns = !t->idle;
+			handicap = 2 * MIN(weigh(t->class_slice, t->rate), t->class_slice);
 	} else if (t->order == TT_ORDER_LEAST_SERVICE) {
 		if (r->streamed || t->meek)
 			t->attained = MAX(t->attained, maturity(t));

@@ -9,8 +9,6 @@
 #define MAX_AGE (200 * MSEC)
 /* There too, a group waits this many times its lead behind one that has none. */
 #define PENALTY_FACTOR 4
-/* A task that runs this long past its quota, and never leaves the kernel, is held where it is. */
-#define MAX_OVERRUN (100 * MSEC)
 
 /* Chooses a CPU whose queues suit the task, if the one it is on does not. Returns its lane. */
 __noinline u32 relocate(struct task_struct *p __arg_trusted, struct task_state *t __arg_nonnull,
@@ -38,22 +36,6 @@ __noinline u32 relocate(struct task_struct *p __arg_trusted, struct task_state *
 	/* Affinity wins over a class's CPUs, but a class that was given none is meant to wait. */
 	r->misfit = !starved;
 	return starved ? t->class : SPARE_LANE;
-}
-
-/*
- * The slot whose quota holds the task, or 0. In the kernel it may have a lock that others need, so
- * there it goes on, in the short slices of slices.h, until one of them ends in user mode.
- */
-static __always_inline u32 holder_of(struct task_struct *p, struct task_state *t)
-{
-	s32 left = allowance_of(p, t);
-
-	t->overdrawn = left < 0;
-	t->holdable |= t->overrun > MAX_OVERRUN;
-	if (t->overdrawn && !t->holdable)
-		return 0;
-	t->overrun = 0;
-	return t->overdrawn ? -left : 0;
 }
 
 /* Whether the weights have the task wait for CPU time that nobody else wants. */

@@ -17,6 +17,7 @@
 #include "terms.h"
 #include "vtime.h"
 #include "order.h"
+#include "holds.h"
 #include "route.h"
 #include "wakers.h"
 #include "heirs.h"
@@ -74,6 +75,7 @@ s32 BPF_STRUCT_OPS(trimtab_select_cpu, struct task_struct *p, s32 prev_cpu, u64 
 	if (t->woke && is_waker(waker, t)) {
 		handoff = hands_off(waker, r.now);
 		r.streamed = (wake_flags & SCX_WAKE_SYNC) && add_to_streak(waker, r.now) &&
+			     !handoff &&
 			     shard_at(shard_index(domain_of(here), t->enclave))->total > 0;
 		borrows = may_borrow(t, waker);
 	}
@@ -342,17 +344,6 @@ void BPF_STRUCT_OPS(trimtab_stopping, struct task_struct *p, bool runnable)
 	 */
 	if (runnable)
 		scx_bpf_task_set_slice(p, lend(p, t, c) ? TICK_SLICE + t->class : 0);
-}
-
-/*
- * A runnable task calls the scheduler itself only on its way to user mode, or to yield. Anywhere
- * else it is preempted. The host attaches this once a cgroup has a quota.
- */
-SEC("tp_btf/sched_entry_tp")
-int BPF_PROG(trimtab_entry, bool preempted)
-{
-	cpu_at(bpf_get_smp_processor_id())->in_kernel = preempted;
-	return 0;
 }
 
 /* A waiting task that is taken off its queue comes back through enqueue(), unless it leaves us. */

@@ -131,6 +131,7 @@ static __always_inline void begin_slice(struct task_struct *p, struct task_state
 	c->lane = t->lane;
 	c->boosted = t->boost_ns;
 	c->shielded = shielded;
+	c->elusive = t->overdrawn && t->overrun > ELUSIVE;
 	c->charged_at = now;
 	c->runtime = p->se.sum_exec_runtime;
 	c->slice_end = now + slice;

@@ -196,6 +196,7 @@ struct cpu_state {
 	bool shielded; /* wake-ups do not preempt the task: it is rescued, boosted, ours or leaving
 			*/
 	bool yielded;
+	bool elusive;   /* see holds.h */
 	bool in_kernel; /* the last call of the scheduler interrupted the kernel's own code */
 	bool blocked;   /* its last task left because another tenant has the core */
 	bool claimed;   /* tenant is for the task that dispatch() took, not for the present one */

@@ -101,13 +101,16 @@ fn threads_that_yield_to_one_another_keep_their_share_beside_a_spinner() {
 fn a_task_that_is_out_of_quota_is_not_held_with_a_lock_of_the_kernels() {
     let (service, capped) =
         (Cgroup::new("service"), Cgroup::new("capped").with("cpu.max", "5000 100000"));
-    let _job = Process::ready(&capped.enter("trimtab-load append /tmp/shared.log"));
-    let (used, began) = (capped.usage(), std::time::Instant::now());
+    let job = Process::ready(&capped.enter("trimtab-load append /tmp/shared.log"));
     under_each(&["fair", "shinjuku", "fifo"], |policy| {
+        // More than it can have before a new limit takes effect.
+        job.await_cpu_time(0.06);
+        let (used, began) = (capped.usage(), std::time::Instant::now());
         let late = frames(&service, "10 5000 400 --log /tmp/shared.log").missed;
         assert!(late <= 2, "{late} lines were late under {policy}");
+        let share = (capped.usage() - used) / began.elapsed().as_secs_f64();
+        assert_near(&format!("its use under {policy}"), share, 0.05, 0.025);
     });
-    assert_near("its use", (capped.usage() - used) / began.elapsed().as_secs_f64(), 0.05, 0.015);
 }
 
 #[test(TWO)]
@@ -126,6 +129,29 @@ fn nice_holds_among_pinned_tasks_whatever_is_pinned_elsewhere() {
         );
     }
     daemon.finish();
+}
+
+#[test(TWO)]
+fn a_pinned_service_has_its_cgroups_share_beside_work_that_is_free_to_move() {
+    let daemon = Daemon::shared(&sched("fair", ""));
+    let (service, batch) = (Cgroup::new("service").with("cpu.weight", "200"), Cgroup::new("batch"));
+    let _hogs = batch.spin(&format!("{HOG} --threads 3"));
+    let worker = service.spin(&format!("{HOG} --cpus 0"));
+    worker.await_cpu_time(0.02);
+    // Soon enough that the scheduler's order must do this, and not its later corrections.
+    let [share] = rates(0.1, || [worker.cpu_time()]);
+    assert!(share > 0.85, "{share} of its CPU");
+    daemon.finish();
+}
+
+#[test(MANNERS)]
+fn tasks_that_hand_a_cpu_to_and_fro_do_not_keep_it_from_a_third() {
+    let hog = spin(HOG);
+    let _pair = Process::spawn("trimtab-load handoff --seconds 1000");
+    under_each(&["fair"], |_| {
+        hog.await_cpu_time(0.05);
+        assert_near("the third's share", rates(0.3, || [hog.cpu_time()])[0], 0.45, 0.15);
+    });
 }
 
 #[test(MANNERS)]

@@ -24,6 +24,13 @@ mod skeleton {
     include!(concat!(env!("OUT_DIR"), "/sched_skel.rs"));
 }
 
+fn attach_for_quotas(program: &libbpf_rs::ProgramMut<'_>) -> Option<Link> {
+    let warn = |error: &libbpf_rs::Error| {
+        tracing::warn!("a task that is out of quota may be held inside the kernel: {error}");
+    };
+    program.attach().inspect_err(warn).ok()
+}
+
 /// What the scheduler's threads share with BPF.
 pub struct Kernel {
     pub settings: Mapped<tt_settings>,
@@ -133,6 +140,7 @@ pub struct Program {
     link: Option<Link>,
     /// To the tracepoint that tells where a task can be held for its quota.
     entry: OnceCell<Option<Link>>,
+    returns: OnceCell<Option<Link>>,
     skel: SchedSkel<'static>,
     exit: Mapped<tt_exit>,
     pins: Option<Pins>,
@@ -229,6 +237,7 @@ impl Program {
             Self {
                 link: None,
                 entry: OnceCell::new(),
+                returns: OnceCell::new(),
                 exit: Mapped::new(&maps.sched_exit)?,
                 skel,
                 pins: None,
@@ -272,15 +281,12 @@ impl Program {
 
     /// From now on every switch pays for a tracepoint, so this waits until a cgroup has a quota.
     pub fn watch_preemptions(&self) {
-        self.entry.get_or_init(|| {
-            let attached = self.skel.progs.trimtab_entry.attach();
-            let warn = |error: &libbpf_rs::Error| {
-                tracing::warn!(
-                    "a task that is out of quota may be held inside the kernel: {error}"
-                );
-            };
-            attached.inspect_err(warn).ok()
-        });
+        self.entry.get_or_init(|| attach_for_quotas(&self.skel.progs.trimtab_entry));
+    }
+
+    /// Likewise every system call, so this waits until a task overruns its quota inside them.
+    pub fn watch_system_calls(&self) {
+        self.returns.get_or_init(|| attach_for_quotas(&self.skel.progs.trimtab_return));
     }
 
     pub fn exit(&self) -> Option<Exit> {
@@ -299,6 +305,6 @@ impl Program {
 impl Drop for Program {
     fn drop(&mut self) {
         (self.pins, self.feeds) = (None, Vec::new());
-        (self.link, self.entry) = (None, OnceCell::new());
+        (self.link, self.entry, self.returns) = (None, OnceCell::new(), OnceCell::new());
     }
 }

@@ -255,8 +255,12 @@ impl Scheduler {
     /// Passes BPF's notices on to the engines.
     pub fn take_notices(&self) {
         if self.notices.consume_raw() > 0 {
-            if self.shared.kernel.setting(offset_of!(tt_settings, has_quotas)).load(SeqCst) != 0 {
+            let is_set = |offset| self.shared.kernel.setting(offset).load(SeqCst) != 0;
+            if is_set(offset_of!(tt_settings, has_quotas)) {
                 self.program.watch_preemptions();
+            }
+            if is_set(offset_of!(tt_settings, has_overruns)) {
+                self.program.watch_system_calls();
             }
             for enclave in &self.enclaves {
                 lock(&enclave.state).owner.iter().for_each(|owner| enclave::ring(&owner.doorbell));
