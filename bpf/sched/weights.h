@@ -93,13 +93,13 @@ __noinline int settle(u32 index)
 	return 0;
 }
 
-/* A load falls by half at most, since tasks pay the debts that they ran up at the old one. */
+/* A load falls slowly, since tasks pay the debts that they ran up at the old one. */
 static __always_inline void follow_load(struct share *share, u64 lead)
 {
 	u64 load = share->sample ?: NORMAL_WEIGHT;
 
 	load += load * MIN(lead, FAR_AHEAD * pass.lag) / pass.lag;
-	load = MAX(load, share->load / 2);
+	load = MAX(load, share->load * 7 / 8);
 	share->load = MIN(load, MAX_LOAD);
 	share->sample = 0;
 }
