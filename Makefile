@@ -1,6 +1,6 @@
 # `make` builds target/release/. Each target installs what it needs first; see scripts/setup.sh.
 
-.PHONY: build kube demo demo-offload test test-more test-cluster soak fuzz bench shell lint install uninstall deb guest card
+.PHONY: build shim arm64 kube demo demo-offload test test-more test-cluster soak fuzz bench shell lint install uninstall deb guest card
 
 RELEASE = $(or $(CARGO_TARGET_DIR),target)/release
 UNIT_TESTS = cargo test --release --locked --workspace
@@ -11,7 +11,13 @@ build:
 	@scripts/setup.sh build
 	cargo build --release --locked --workspace
 	@cp --remove-destination "$$(scripts/agent.sh)" $(RELEASE)/
+	@$(MAKE) --no-print-directory shim
+
+shim:
 	$(CC) $(SHIM_FLAGS) $(CFLAGS) userspace/verbs/*.c -o $(RELEASE)/libtrimtab_verbs.so -libverbs
+
+arm64:
+	@scripts/arm64.sh
 
 kube:
 	cargo build --release --locked --manifest-path cluster/Cargo.toml --target-dir $(RELEASE)/..
@@ -70,5 +76,6 @@ install:
 uninstall:
 	@scripts/install.sh --remove
 
+# ARCH=arm64 packs for arm64 on an x86-64 machine.
 deb: build
-	@scripts/deb.sh
+	@scripts/deb.sh 1 $(ARCH)

@@ -9,13 +9,16 @@ usage() {
 		Usage: scripts/guest.sh [OPTION...] [-- COMMAND...]
 		Without a command it opens a shell. The guest has no network, and its disk is thrown away.
 
-		  --kernel SERIES   6.12, 6.16, 6.18 (the default), any other series, or newest
+		  --kernel SERIES   6.12, 6.16, 6.18 (the default), any other series, or newest; with -rt
+		                    for PREEMPT_RT, -arm64 after scripts/arm64.sh, or 6.12-ext with sched_ext
 		  --cpus SPEC       a count (default 2), or QEMU's -smp form: 4,threads=2 or 2,maxcpus=512
 		  --memory SIZE     default 2G
 		  --icount          the clock counts instructions; one CPU by default, and several take turns
 		  --lockstep        the same, but each CPU has a whole instruction a nanosecond; it builds a QEMU once
 		  --instruction-ns N  with --icount, how long one takes: 1 (the default), 2, 4 or 8
 		  --node SPEC       adds a NUMA node: its memory, then any CPUs, as in 1G,cpus=0-1; repeatable
+		  --pstates         gives the CPUs three frequencies, which the kernel's governors choose from
+		  --capacities LIST on arm64, each CPU's capacity, as in 446,446,1024,1024
 		  --device SPEC     adds a QEMU device; repeatable
 		  --qemu ARG        passes one argument to QEMU; repeatable
 		  --append TEXT     adds to the kernel's command line
@@ -30,15 +33,16 @@ usage() {
 }
 
 kernel=6.18 cpus="" shift_by=0 nodes=0 memory=2G limit=600 append="" out="" icount="" systemd="" card=""
-qemu=qemu-system-x86_64 servers="" extra=() binaries=()
+qemu=qemu-system-x86_64 disk="" pstates="" capacities="" extra=() binaries=()
 while [ $# -gt 0 ]; do
 	case $1 in
 	--icount) icount=1 ;;
 	--lockstep) icount=1 && qemu=$("$ROOT/scripts/guest/lockstep.sh") ;;
-	--servers) servers=bench ;;
+	--servers) disk=bench ;;
+	--pstates) pstates=1 ;;
 	--systemd) systemd=1 ;;
 	--card) card=1 ;;
-	--kernel | --cpus | --instruction-ns | --node | --memory | --device | --qemu | --append | --bin | --out | --timeout)
+	--kernel | --cpus | --instruction-ns | --node | --capacities | --memory | --device | --qemu | --append | --bin | --out | --timeout)
 		[ $# -ge 2 ] || die "$1 needs a value"
 		case $1 in
 		--kernel) kernel=$2 ;;
@@ -51,6 +55,7 @@ while [ $# -gt 0 ]; do
 			extra+=(-numa "node,memdev=node$nodes${2#"${2%%,*}"}")
 			nodes=$((nodes + 1))
 			;;
+		--capacities) capacities=$2 ;;
 		--memory) memory=$2 ;;
 		--device) extra+=(-device "$2") ;;
 		--qemu) extra+=("$2") ;;
@@ -69,8 +74,16 @@ while [ $# -gt 0 ]; do
 done
 
 has_qemu || die "QEMU 10 or newer is needed; run scripts/setup.sh guest"
+machine=(-machine q35 -cpu "Nehalem,+x2apic") console=ttyS0
+if [[ $kernel = *-arm64 ]]; then
+	"$ROOT/scripts/setup.sh" card
+	qemu=qemu-system-aarch64 machine=(-machine "virt,gic-version=3" -cpu neoverse-n1) console=ttyAMA0
+	disk=arm64 RELEASE=$ARM64_RELEASE append+=" cryptomgr.notests"
+elif [ -n "$capacities" ]; then
+	die "--capacities needs an arm64 kernel, such as 6.18-arm64"
+fi
 kernel_dir=$("$ROOT/scripts/guest/kernel.sh" "$kernel")
-disk=$("$ROOT/scripts/guest/rootfs.sh" "$servers")
+disk=$("$ROOT/scripts/guest/rootfs.sh" "$disk")
 
 work=$(mktemp -d)
 trap 'kill $(jobs -p) 2>/dev/null || true; rm -rf "$work"' EXIT
@@ -109,6 +122,20 @@ else
 	extra+=(-accel "${TRIMTAB_ACCEL:-tcg,thread=multi}")
 fi
 
+machine+=(-nodefaults -no-reboot -display none -nic none -smp "${cpus:=2}" -m "$memory" "${extra[@]}")
+if [ -n "$pstates" ]; then
+	"$ROOT/scripts/guest/pstates.sh" "${cpus%%,*}" "$work/pstates.aml"
+	machine+=(-acpitable "file=$work/pstates.aml")
+fi
+if [ -n "$capacities" ]; then
+	"$qemu" "${machine[@]}" -machine "dumpdtb=$work/tree.dtb" 2>/dev/null
+	cpu=0
+	for capacity in ${capacities//,/ }; do
+		fdtput "$work/tree.dtb" "/cpus/cpu@$((cpu++))" capacity-dmips-mhz "$capacity"
+	done
+	machine+=(-dtb "$work/tree.dtb")
+fi
+
 # A guest that is out of time gets an NMI, at which its kernel panics and prints every task and CPU.
 mkfifo "$work"/{monitor.in,monitor.out,never}
 if [ "$limit" != 0 ]; then
@@ -116,15 +143,14 @@ if [ "$limit" != 0 ]; then
 fi
 
 status=0
-timeout --foreground $((limit ? limit + 60 : 0)) "$qemu" -monitor "pipe:$work/monitor" -nodefaults -no-reboot -display none -nic none \
-	-machine q35 -cpu Nehalem,+x2apic -smp "${cpus:-2}" -m "$memory" \
+timeout --foreground $((limit ? limit + 60 : 0)) "$qemu" -monitor "pipe:$work/monitor" \
 	-kernel "$kernel_dir/vmlinuz" -initrd "$kernel_dir/initramfs" \
-	-append "console=ttyS0 loglevel=5 panic=-1 oops=panic unknown_nmi_panic panic_print=0x41 tsc=reliable no_timer_check sysrq_always_enabled$append" \
+	-append "console=$console loglevel=5 panic=-1 oops=panic unknown_nmi_panic panic_print=0x41 tsc=reliable no_timer_check sysrq_always_enabled$append" \
 	-drive "file=$disk,format=raw,if=virtio,snapshot=on" \
 	-virtfs "local,path=$host,mount_tag=host,security_model=none" \
 	-virtfs "local,path=$kernel_dir/modules,mount_tag=modules,security_model=none,readonly=on" \
 	-serial "file:$work/console" -chardev "$terminal" \
-	-device virtio-serial -device virtconsole,chardev=terminal "${extra[@]}" || status=$?
+	-device virtio-serial -device virtconsole,chardev=terminal "${machine[@]}" || status=$?
 
 [ -z "$out" ] || { mkdir -p "$out" && cp -r "$host/out/." "$out/"; }
 if [ -n "$card" ] && ! grep -qsx 0 "$host/status"; then

@@ -7,6 +7,8 @@
 prefix=${PREFIX:-/usr/local}
 top=${DESTDIR:-}$prefix
 packaging=$ROOT/scripts/packaging
+# Those of another architecture, for a package.
+programs=${TRIMTAB_PROGRAMS:-$RELEASE}
 manifest=$top/share/trimtab/installed
 
 if [ "${1:-}" = --remove ]; then
@@ -38,9 +40,9 @@ put() {
 	done
 }
 
-put 755 bin/ "$RELEASE"/{trimtab,scx_trimtab,trimtab-agent}
+put 755 bin/ "$programs"/{trimtab,scx_trimtab,trimtab-agent}
 put 644 lib/systemd/system/ "$made/trimtab.service"
-put 644 lib/trimtab/ "$RELEASE/libtrimtab_verbs.so"
+put 644 lib/trimtab/ "$programs/libtrimtab_verbs.so"
 put 644 include/ "$ROOT"/userspace/hint/include/*.h
 put 644 share/man/man1/ "$made"/*.1
 put 644 share/zsh/vendor-completions/ "$made"/_*

@@ -6,10 +6,11 @@ set -euo pipefail
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 CACHE=${TRIMTAB_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/trimtab}
 RELEASE=${CARGO_TARGET_DIR:-$ROOT/target}/release
+ARM64_RELEASE=${RELEASE%/release}/arm64/aarch64-unknown-linux-gnu/release
 # Where programs are built that take Trimtab as another project would.
 OUTSIDE=$CACHE/outside
 DEBIAN_KEYRING=/usr/share/keyrings/debian-archive-keyring.gpg
-export ROOT CACHE RELEASE OUTSIDE DEBIAN_KEYRING
+export ROOT CACHE RELEASE ARM64_RELEASE OUTSIDE DEBIAN_KEYRING
 # Debian keeps mke2fs and depmod out of an ordinary user's PATH.
 export PATH=$PATH:/usr/sbin:/sbin
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what is missing on Debian 12 or 13. Elsewhere it lists what to install.
-# Usage: setup.sh PART...   where a part is build, guest, card, cluster, lockstep, lint or bench.
+# Usage: setup.sh PART...   where a part is build, guest, card, cluster, lockstep, kernel, pstates, lint or bench.
 
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
@@ -44,6 +44,7 @@ for part in "$@"; do
 		;;
 	card)
 		want qemu-system-arm has qemu-system-aarch64
+		want device-tree-compiler has fdtput
 		want gcc-aarch64-linux-gnu has aarch64-linux-gnu-gcc
 		want libc6-dev-arm64-cross test -f /usr/aarch64-linux-gnu/lib/libc.a
 		;;
@@ -64,6 +65,13 @@ for part in "$@"; do
 		want bison has bison
 		want patch has patch
 		;;
+	kernel)
+		want bc has bc
+		want bison has bison
+		want dwarves has pahole
+		want flex has flex
+		;;
+	pstates) want acpica-tools has iasl ;;
 	lint)
 		want clang-format-19 has clang-format-19
 		want shellcheck has shellcheck
@@ -71,7 +79,7 @@ for part in "$@"; do
 		cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
 		;;
 	bench) want gnuplot-nox has gnuplot ;;
-	*) die "there is no part '$part'; choose from build, guest, card, cluster, lockstep, lint and bench" ;;
+	*) die "there is no part '$part'; choose from build, guest, card, cluster, lockstep, kernel, pstates, lint and bench" ;;
 	esac
 done
 [ ${#missing[@]} -gt 0 ] || exit 0

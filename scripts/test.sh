@@ -32,12 +32,14 @@ if [[ $boots = *--card* ]]; then
 	"$ROOT/scripts/setup.sh" card
 	"$ROOT/scripts/guest/card.sh"
 fi
+[[ $(column 1) != *-arm64* ]] || "$ROOT/scripts/arm64.sh" tests >/dev/null
 
 # Prints a boot's whole output when it ends, so that two never mix.
 boot() {
-	local kernel name extras machine paths began=$SECONDS verdict=passed all=()
+	local kernel name extras machine paths began=$SECONDS verdict=passed all=() files=$files
 	IFS='|' read -r kernel name extras machine paths <<<"$1"
 	[ -z "$extras" ] || machine+=" --bin $files-installed/."
+	[[ $kernel != *-arm64 ]] || files=$ARM64_RELEASE/guest-files
 	for _ in $(seq "${REPEAT:-1}"); do all+=("$paths"); done
 	# shellcheck disable=SC2086,SC2068 # The machine and the paths are lists of words.
 	"$ROOT/scripts/guest.sh" --kernel "$kernel" $machine --bin "$files/." --timeout $((2400 * ${REPEAT:-1})) -- \

@@ -6,7 +6,7 @@
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/../lib.sh"
 
-kernel=$("$ROOT/scripts/guest/kernel.sh" 6.12 arm64)
+kernel=$("$ROOT/scripts/guest/kernel.sh" 6.18-arm64)
 initramfs=$RELEASE/card.cpio
 work=$(mktemp -d)
 trap 'kill $(jobs -p) 2>/dev/null || true; rm -rf "$work"' EXIT
