@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::sync::{Arc, Mutex};
 use std::{fs, io, path::Path};
 
+use libbpf_rs::query::{ProgInfoIter, ProgInfoQueryOptions, ProgramInfo};
 use libbpf_rs::{
     MapCore, MapMut, OpenObject, PrintLevel, RingBuffer, RingBufferBuilder, libbpf_sys,
 };
@@ -65,6 +66,38 @@ impl<T: FromBytes + Send + 'static> Records<T> {
         self.ring.consume_raw_n(count);
         std::mem::take(&mut lock(&self.read))
     }
+}
+
+/// A loaded program, and what it cost the verifier.
+#[derive(Debug, Clone, serde::Serialize)]
+#[non_exhaustive]
+pub struct ProgramCost {
+    /// As bpftool shows it.
+    pub name: String,
+    /// Its length.
+    pub instructions: usize,
+    /// How many instructions the verifier went through, of the million that it allows.
+    pub verified: u32,
+}
+
+/// The programs for which this process has a descriptor.
+pub fn held_programs() -> Vec<ProgramCost> {
+    let id_in = |entry: fs::DirEntry| -> Option<u32> {
+        let text = fs::read_to_string(entry.path()).ok()?;
+        text.lines().find_map(|line| line.strip_prefix("prog_id:")?.trim().parse().ok())
+    };
+    let descriptors = fs::read_dir("/proc/self/fdinfo").into_iter().flatten().flatten();
+    let held: Vec<u32> = descriptors.filter_map(id_in).collect();
+    let options = ProgInfoQueryOptions::default().include_xlated_prog_insns(true);
+    let cost = |info: ProgramInfo| ProgramCost {
+        name: info.name.to_string_lossy().into_owned(),
+        instructions: info.xlated_prog_insns.len() / size_of::<libbpf_sys::bpf_insn>(),
+        verified: info.verified_insns,
+    };
+    ProgInfoIter::with_query_opts(options)
+        .filter(|info| held.contains(&info.id))
+        .map(cost)
+        .collect()
 }
 
 /// Text up to the first NUL, from a C array.

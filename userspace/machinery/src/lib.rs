@@ -36,9 +36,12 @@ macro_rules! abi {
 mod backoff;
 pub mod bpf;
 pub mod cgroups;
+pub mod cpufreq;
 pub mod crew;
 pub mod feed;
+pub mod hooks;
 pub mod journal;
+pub mod local_agent;
 pub mod mapped;
 pub mod probe;
 pub mod qdisc;

@@ -14,6 +14,31 @@ use crate::{Doing, Result};
 /// Beyond this many, neighbouring cache domains count as one.
 pub const MAX_DOMAINS: u32 = 64;
 
+/// The CPUs on which the kernel stops the tick for a lone task.
+pub fn nohz_full() -> CpuSet {
+    let list = fs::read_to_string("/sys/devices/system/cpu/nohz_full");
+    list.ok().and_then(|list| list.parse().ok()).unwrap_or_default()
+}
+
+/// With SMT on, the kernel gives an Intel hybrid's efficiency cores full capacity. Their top frequency
+/// then stands for it.
+fn rate_efficiency_cores(root: &Path, cpus: &mut [Cpu]) -> Option<()> {
+    let little: CpuSet = fs::read_to_string(root.join("../../cpu_atom/cpus")).ok()?.parse().ok()?;
+    let top = |cpu: &Cpu| -> Option<u64> {
+        let file = root.join(format!("cpu{}/cpufreq/cpuinfo_max_freq", cpu.id.0));
+        fs::read_to_string(file).ok()?.trim().parse().ok().filter(|top| *top > 0)
+    };
+    let tops: Vec<u64> = cpus.iter().map(top).collect::<Option<_>>()?;
+    let fastest = *tops.iter().max()?;
+    if cpus.iter().all(|cpu| cpu.capacity.is_none_or(|capacity| capacity == 1024)) {
+        for (cpu, top) in cpus.iter_mut().zip(tops) {
+            cpu.capacity =
+                Some(if little.contains(cpu.id) { top * 1024 / fastest } else { 1024 } as u32);
+        }
+    }
+    Some(())
+}
+
 /// A reading of the CPUs. It is out of date once one goes offline or online.
 #[derive(Debug, Clone)]
 pub struct Topology {
@@ -64,6 +89,7 @@ impl Topology {
             cpu.capacity = capacity.ok().and_then(|text| text.trim().parse().ok());
             cpus.push(cpu);
         }
+        rate_efficiency_cores(root, &mut cpus);
         let merged = (domains.len() as u32).div_ceil(MAX_DOMAINS).max(1);
         cpus.iter_mut().for_each(|cpu| cpu.domain /= merged);
         Ok(Self { cpus, possible: list(&root.join("possible"))? })
@@ -136,5 +162,24 @@ mod tests {
         assert_eq!((topology.cpus.len(), topology.id_limit(), topology.domains()), (7, 512, 4));
         assert_eq!(topology.siblings(&topology.cpus[5]).collect::<Vec<_>>(), [CpuId(1)]);
         assert_eq!(topology.neighbours(1), [3, 2, 0]);
+    }
+
+    #[test]
+    fn efficiency_cores_with_no_capacity_of_their_own_are_rated_by_frequency() {
+        let devices = tempfile::tempdir().unwrap();
+        for (path, text) in [
+            ("cpu_atom/cpus", "1\n"),
+            ("system/cpu/online", "0-1\n"),
+            ("system/cpu/possible", "0-1\n"),
+            ("system/cpu/cpu0/cpufreq/cpuinfo_max_freq", "4800000\n"),
+            ("system/cpu/cpu1/cpufreq/cpuinfo_max_freq", "3600000\n"),
+            ("system/cpu/cpu1/cpu_capacity", "1024\n"),
+        ] {
+            let path = devices.path().join(path);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        }
+        let cpus = Topology::read_from(&devices.path().join("system/cpu")).unwrap().cpus;
+        assert_eq!([cpus[0].capacity, cpus[1].capacity], [Some(1024), Some(768)]);
     }
 }
