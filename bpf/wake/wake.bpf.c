@@ -53,22 +53,30 @@ static __always_inline struct pending *pending_of(u32 pid)
 	return &pending[pid & (NR_PENDING - 1)];
 }
 
-/* The number is the one that `rdma resource show cq` gives. */
+/* Not where ib_core has no BTF. */
+static __always_inline bool knows_queues(struct ib_cq___tt *cq)
+{
+	return bpf_core_field_exists(cq->res.id) &&
+	       bpf_core_field_exists(struct ib_device___tt, index);
+}
+
+/* The number is the one that `rdma resource show cq` gives, or else a hash of the address. */
 static __always_inline u64 id_of(enum tt_source source, struct ib_cq___tt *cq)
 {
+	if (!knows_queues(cq))
+		return queue_id(source, 0, (u64)cq * 0x9e3779b97f4a7c15 >> 44);
 	return queue_id(source, BPF_CORE_READ(cq, device, index), BPF_CORE_READ(cq, res.id));
 }
 
 static __always_inline struct tt_activity *begin(enum tt_source source, struct ib_cq___tt *cq)
 {
-	struct ib_device___tt *device = BPF_CORE_READ(cq, device);
 	struct tt_wake_cpu *c = this_cpu();
 
 	if (!c)
 		return NULL;
 	c->source = source;
 	c->queue = id_of(source, cq);
-	return complete(c, c->queue, device->name);
+	return complete(c, c->queue, knows_queues(cq) ? BPF_CORE_READ(cq, device)->name : NULL);
 }
 
 static __always_inline int set_source(enum tt_source source)
@@ -117,6 +125,32 @@ int trimtab_rxe(void *ctx)
 
 SEC("fexit/rxe_sched_task")
 int trimtab_rxe_end(void *ctx)
+{
+	return set_source(TT_SOURCE_NONE);
+}
+
+/* The same four, for modules with no BTF. */
+SEC("kprobe/ib_uverbs_comp_handler")
+int BPF_KPROBE(trimtab_kuser, struct ib_cq___tt *cq)
+{
+	begin(TT_SOURCE_USER, cq);
+	return 0;
+}
+
+SEC("kretprobe/ib_uverbs_comp_handler")
+int trimtab_kuser_end(void *ctx)
+{
+	return set_source(TT_SOURCE_NONE);
+}
+
+SEC("kprobe/rxe_sched_task")
+int trimtab_krxe(void *ctx)
+{
+	return set_source(TT_SOURCE_PROVIDER);
+}
+
+SEC("kretprobe/rxe_sched_task")
+int trimtab_krxe_end(void *ctx)
 {
 	return set_source(TT_SOURCE_NONE);
 }

@@ -1,9 +1,10 @@
 //! The limits program: its reports, and the maps in which it knows the members.
 
+use std::ffi::OsStr;
 use std::mem::offset_of;
 use std::os::fd::AsFd;
 
-use libbpf_rs::skel::{OpenSkel, SkelBuilder};
+use libbpf_rs::skel::{OpenSkel, Skel, SkelBuilder};
 use libbpf_rs::{Link, MapCore, MapFlags};
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -12,7 +13,7 @@ use crate::abi::*;
 use trimtab_machinery::bpf::{self, Pins, Records};
 use trimtab_machinery::feed::{Feed, Partner, Side};
 use trimtab_machinery::mapped::Mapped;
-use trimtab_machinery::{Doing, Result};
+use trimtab_machinery::{Doing, Result, hooks};
 
 #[allow(missing_docs, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod skeleton {
@@ -20,6 +21,39 @@ mod skeleton {
 }
 
 const SAMPLED_AT_ONCE: u32 = 400;
+
+pub const PERIOD_HOOK: &str = "trimtab_period";
+pub const CHARGE_HOOK: &str = "trimtab_charge";
+/// Each program, what it hooks, and what it costs to be without that.
+const HOOKS: [[&str; 3]; 5] = [
+    [PERIOD_HOOK, "sched_cfs_period_timer", "CPU use is read from cpu.stat"],
+    ["trimtab_throttle", "throttle_cfs_rq", "throttling is noticed only at the end of a period"],
+    [
+        "trimtab_refill",
+        "__refill_cfs_bandwidth_runtime",
+        "what a write of cpu.max gives away is not paid back",
+    ],
+    [
+        CHARGE_HOOK,
+        "page_counter_try_charge",
+        "a member that grows fast may stall before its limit is raised",
+    ],
+    ["trimtab_victim", "mark_victim", "OOM kills are not counted"],
+];
+
+fn load_with(hooks: &[&str]) -> libbpf_rs::Result<(LimitsSkel<'static>, Vec<Link>)> {
+    let mut skel = LimitsSkelBuilder::default().open(bpf::storage())?;
+    let constants = skel.maps.rodata_data.as_deref_mut().expect("the program has constants");
+    constants.page_shift = rustix::param::page_size().ilog2();
+    let is_in = |name: &OsStr, hooks: &[&str]| hooks.iter().any(|hook| name == *hook);
+    for mut program in skel.open_object_mut().progs_mut() {
+        program.set_autoload(is_in(program.name(), hooks) || program.name() == "trimtab_sample");
+    }
+    let skel = skel.load()?;
+    let programs = skel.object().progs_mut().filter(|program| is_in(program.name(), hooks));
+    let links = programs.map(|program| program.attach()).collect::<libbpf_rs::Result<_>>()?;
+    Ok((skel, links))
+}
 
 pub struct Kernel {
     _links: Vec<Link>,
@@ -31,6 +65,7 @@ pub struct Kernel {
     vacant: Vec<u32>,
     slots: u32,
     sampled: u32,
+    missing: Vec<&'static str>,
     pub dropped: u64,
 }
 
@@ -40,20 +75,8 @@ impl Kernel {
     }
 
     fn try_load() -> anyhow::Result<Self> {
-        let mut skel = LimitsSkelBuilder::default().open(bpf::storage())?;
-        let constants = skel.maps.rodata_data.as_deref_mut().expect("the program has constants");
-        constants.page_shift = rustix::param::page_size().ilog2();
-        let mut skel = skel.load()?;
-        let programs = &skel.progs;
-        let hooks = [
-            &programs.trimtab_period,
-            &programs.trimtab_throttle,
-            &programs.trimtab_refill,
-            &programs.trimtab_charge,
-            &programs.trimtab_victim,
-        ];
-        let links = hooks.iter().map(|hook| hook.attach()).collect::<libbpf_rs::Result<_>>()?;
-
+        let ((mut skel, links), missing) =
+            hooks::with_those_present(&HOOKS.map(|[hook, ..]| hook), load_with)?;
         let maps = &mut skel.maps;
         let reports = Records::new(&maps.limits_reports)?;
         let shared = [&maps.limits_members, &maps.limits_reports];
@@ -67,8 +90,19 @@ impl Kernel {
             vacant: Vec::new(),
             slots: 0,
             sampled: 0,
+            missing,
             dropped: 0,
         })
+    }
+
+    pub fn lacks(&self, hook: &str) -> bool {
+        self.missing.contains(&hook)
+    }
+
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        let missing = HOOKS.iter().filter(|[hook, ..]| self.lacks(hook));
+        missing
+            .map(|[_, target, cost]| format!("this kernel's {target} cannot be hooked, so {cost}"))
     }
 
     pub fn doorbell(&self) -> impl AsFd {

@@ -64,7 +64,7 @@ pub struct Limiter {
     passed_over: Vec<String>,
     ancestors: Ancestors,
     foreign_scheduler: Option<String>,
-    /// Another process's Trimtab scheduler enforces the quotas, and its reports do not reach us.
+    /// No reports of periods come: their hook is missing, or they go to another Trimtab process.
     unreported: bool,
     counters: Counters,
     refused: BTreeMap<Refusal, u64>,
@@ -143,8 +143,10 @@ impl Limiter {
         let attached =
             trimtab_machinery::probe::attached_scheduler().filter(|name| !name.is_empty());
         let foreign = attached.clone().filter(|name| !name.starts_with("trimtab"));
-        self.unreported =
-            attached.is_some() && foreign.is_none() && !feed::is_joined(Partner::Limits);
+        self.unreported = match attached {
+            Some(_) => foreign.is_none() && !feed::is_joined(Partner::Limits),
+            None => self.kernel.lacks(kernel::PERIOD_HOOK),
+        };
         if foreign != self.foreign_scheduler {
             self.foreign_scheduler = foreign;
             self.scheduler_warning().iter().for_each(|warning| tracing::warn!("limits: {warning}"));

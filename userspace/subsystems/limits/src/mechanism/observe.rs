@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use trimtab_policy::limits::{Event, MemberId, Usage};
 use trimtab_policy::{Cpus, Span, Time};
 
+use super::kernel::CHARGE_HOOK;
 use super::member::Resource;
 use super::{Limiter, files};
 use crate::abi::*;
@@ -14,6 +15,8 @@ use trimtab_machinery::Result;
 const MEASURED_PER_TICK: usize = 16;
 /// So is reading `cpu.stat` when observing: each member adds this to the time between readings.
 const POLL_COST: Span = Span::micros(800);
+/// With no hook to tell of breaches, a member that is this near its limit has had one.
+const AT_LIMIT: u64 = 1 << 20;
 
 impl Limiter {
     pub(super) fn sample(&mut self, now: Time, events: &mut Vec<Event>) {
@@ -95,7 +98,14 @@ impl Limiter {
         let ledger = &mut self.accounts[member.app].ledgers[Resource::Memory as usize];
         let Some(seat) = ledger.seat(id) else { return };
         let limit = seat.limit.unwrap_or(u64::MAX);
-        let breached = breached || (self.custody.observing && usage.total.0 > limit);
+        let unheard =
+            !breached && self.kernel.lacks(CHARGE_HOOK) && usage.total.0 + AT_LIMIT > limit;
+        if unheard && !self.custody.observing {
+            // Its use can stay level there, and then nothing else would have it measured.
+            self.unmeasured.insert(id);
+            self.breached.push(id);
+        }
+        let breached = breached || unheard || (self.custody.observing && usage.total.0 > limit);
         member.starving = match usage.pinned.0 >= limit {
             true => member.starving.or(breached.then_some(now)),
             false => None,

@@ -222,6 +222,7 @@ impl Limiter {
             }
         };
         let warnings = (self.scheduler_warning().into_iter())
+            .chain(self.kernel.warnings())
             .chain(self.lease_warning())
             .chain(self.ancestors.binding(None).cloned())
             .chain((0..self.accounts.len()).flat_map(|index| self.app_warnings(index)))

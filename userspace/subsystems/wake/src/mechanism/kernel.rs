@@ -28,6 +28,22 @@ pub const MODULES: [(&str, [&str; 2]); 3] = [
     ("rdma_rxe", ["trimtab_rxe_end", "trimtab_rxe"]),
 ];
 
+/// For a module with no BTF, which fentry needs: the same hooks as kprobes.
+fn as_kprobes(hooks: [&str; 2]) -> Option<[&'static str; 2]> {
+    match hooks[1] {
+        "trimtab_user" => Some(["trimtab_kuser_end", "trimtab_kuser"]),
+        "trimtab_rxe" => Some(["trimtab_krxe_end", "trimtab_krxe"]),
+        _ => None,
+    }
+}
+
+/// A module's hooks.
+pub struct Hooked {
+    /// They also keep the module from being unloaded.
+    pub _links: Vec<Link>,
+    pub by_kprobes: bool,
+}
+
 pub struct Kernel {
     _links: Vec<Link>,
     _pins: Pins,
@@ -90,10 +106,16 @@ impl Kernel {
     pub fn hooker(
         &self,
         hooks: [&'static str; 2],
-    ) -> impl FnOnce() -> anyhow::Result<Vec<Link>> + Send + use<> {
+    ) -> impl FnOnce() -> anyhow::Result<Hooked> + Send + use<> {
         let maps = [&self.skel.maps.wake_cpus, &self.skel.maps.wake_queues];
         let maps: libbpf_rs::Result<Vec<_>> = maps.into_iter().map(MapHandle::try_from).collect();
-        move || Ok(load(&hooks, &maps?)?.1)
+        move || {
+            let maps = maps?;
+            let hook = |hooks: [&str; 2], by_kprobes| {
+                load(&hooks, &maps).map(|(_, _links)| Hooked { _links, by_kprobes })
+            };
+            hook(hooks, false).or_else(|error| hook(as_kprobes(hooks).ok_or(error)?, true))
+        }
     }
 
     pub fn take_reports(&self) -> Vec<tt_activity> {

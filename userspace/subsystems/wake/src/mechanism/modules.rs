@@ -3,17 +3,14 @@
 use std::path::Path;
 use std::thread::JoinHandle;
 
-use libbpf_rs::Link;
-
-use super::kernel::{Kernel, MODULES};
+use super::kernel::{Hooked, Kernel, MODULES};
 
 #[derive(Default)]
 enum State {
     #[default]
     Absent,
-    Loading(JoinHandle<anyhow::Result<Vec<Link>>>),
-    /// The links also keep the module from being unloaded.
-    Hooked(#[expect(dead_code, reason = "dropping them detaches the hooks")] Vec<Link>),
+    Loading(JoinHandle<anyhow::Result<Hooked>>),
+    Hooked(Hooked),
     Failed(String),
 }
 
@@ -51,9 +48,9 @@ impl Modules {
                 }
                 State::Loading(thread) if thread.is_finished() => {
                     match thread.join().unwrap_or_else(|_| Err(anyhow::anyhow!("a panic"))) {
-                        Ok(links) => {
+                        Ok(hooked) => {
                             tracing::info!("wake: watching {module}");
-                            State::Hooked(links)
+                            State::Hooked(hooked)
                         }
                         Err(error) => {
                             let failure = format!("cannot hook the module {module}: {error:#}");
@@ -73,8 +70,11 @@ impl Modules {
         hooked.map(|((module, _), _)| (*module).to_owned()).collect()
     }
 
-    pub fn failures(&self) -> impl Iterator<Item = String> {
-        self.0.iter().filter_map(|state| match state {
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        MODULES.iter().zip(&self.0).filter_map(|((module, _), state)| match state {
+            State::Hooked(Hooked { by_kprobes: true, .. }) => Some(format!(
+                "the module {module} takes no fentry hooks, as happens without BTF, so it has kprobes, which cost more"
+            )),
             State::Failed(cause) => Some(cause.clone()),
             _ => None,
         })

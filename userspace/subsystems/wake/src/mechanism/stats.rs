@@ -130,7 +130,7 @@ impl Waker {
         let mut queues: Vec<&QueueStats> = self.queues.values().map(|queue| &queue.stats).collect();
         queues.sort_by_key(|queue| Reverse(queue.completions));
 
-        let mut warnings: Vec<String> = self.modules.failures().collect();
+        let mut warnings: Vec<String> = self.modules.warnings().collect();
         if !self.custody.observing && !feed::is_joined(Partner::Wake) {
             warnings.push(
                 "no thread is boosted without Trimtab's scheduler; add a [sched] section".into(),
