@@ -19,6 +19,8 @@
 #define TT_MAX_HINT_PAGES 4096
 #define TT_EVENT_RING_BYTES (256 * 1024)
 #define TT_NO_CLASS 255
+/* The kernel's scale for a CPU's capacity and frequency. */
+#define TT_FULL_SPEED 1024
 
 /* An enclave's plans: the host fills whichever of the first two is not in force. */
 #define TT_PLAN_SLOTS 3
@@ -59,6 +61,10 @@ struct tt_plan {
 	u8 prompt;    /* the engine hears of each task at once, and preempts to decide */
 	u8 watch;     /* report the tasks of every class */
 	struct tt_class classes[TT_MAX_CLASSES];
+	/* By class: bounds on the frequency, or 0, and whether it takes the fewest CPUs. */
+	u16 least_speeds[TT_MAX_CLASSES];
+	u16 most_speeds[TT_MAX_CLASSES];
+	u8 packs[TT_MAX_CLASSES];
 };
 
 enum tt_lapse {
@@ -114,8 +120,10 @@ struct tt_settings {
 struct tt_cpu_place {
 	u32 online;
 	u32 domain;
-	u32 next; /* the CPUs of a domain form a circle */
-	u32 core; /* the number of the core's first CPU */
+	u32 next;     /* the CPUs of a domain form a circle */
+	u32 core;     /* the number of the core's first CPU */
+	u32 capacity; /* CPUs that are much alike have the same */
+	u32 nohz_full;
 	u32 nr_siblings;
 	u32 siblings[TT_MAX_SIBLINGS]; /* the core's other CPUs */
 };

@@ -21,7 +21,9 @@ struct {
 	u32 nr_active;
 	u32 nr_kept;
 	u32 rules_revision;
+	u32 starts; /* of tasks, on all CPUs */
 	bool busy;
+	bool needed; /* though not busy: it may not rest */
 } pass;
 
 static __always_inline struct tt_group *listed(u32 index, u32 *slot)

@@ -133,9 +133,13 @@ static __always_inline void tell_policy(struct task_struct *p, struct task_state
 		announce(p, t, plan);
 }
 
-static __always_inline void send_to_cpu(struct task_struct *p, struct task_state *t, u64 flags)
+static __always_inline void send_to_cpu(struct task_struct *p, struct task_state *t, u64 flags,
+					u64 now)
 {
 	t->ticket = next_ticket(t->ticket, 0);
+	need_pass(now);
+	if (!(flags & SCX_ENQ_PREEMPT))
+		end_solitude(t->cpu, now);
 	if (unlikely(t->watched))
 		tell_policy(p, t);
 	scx_bpf_dsq_insert(p, SCX_DSQ_LOCAL, TICK_SLICE + t->class, flags);
@@ -152,10 +156,12 @@ __noinline int send_to_queue(struct task_struct *p __arg_trusted,
 	count_waiting(r->queue, &t->stake, 1);
 	STORE(t->ticket, next_ticket(t->ticket, r->queue));
 	scx_bpf_dsq_insert_vtime(p, r->queue, TICK_SLICE + t->class, queue_key(t, r), 0);
+	need_pass(r->now);
 	if (unlikely(r->queue >= HELD_QUEUES)) {
 		COUNT(throttled);
 		return 0;
 	}
+	end_solitude(r->cpu, r->now);
 	if (unlikely(r->lane == SPARE_LANE))
 		COUNT(deferred);
 	if (unlikely(t->watched || awaits_engine(t, r)))

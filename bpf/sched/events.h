@@ -112,14 +112,17 @@ static __always_inline void describe_cpus(struct tt_pinned_event *event, struct 
 	u32 bytes = MIN((nr_cpus + 63) / 64 * 8, sizeof(event->cpus));
 
 	__builtin_memset(event->cpus, 0, sizeof(event->cpus));
-	bpf_probe_read_kernel(event->cpus, bytes, untrusted(p)->cpus_ptr);
+	if (is_anchored(p))
+		event->cpus[BOUNDED(cpu_of(p) / 64, TT_CPU_WORDS)] = 1ULL << cpu_of(p) % 64;
+	else
+		bpf_probe_read_kernel(event->cpus, bytes, untrusted(p)->cpus_ptr);
 }
 
 static __always_inline void announce(struct task_struct *p, struct task_state *t,
 				     struct tt_plan *plan)
 {
 	t->announced = true;
-	if (p->nr_cpus_allowed >= nr_cpus) {
+	if (p->nr_cpus_allowed >= nr_cpus && !is_anchored(p)) {
 		struct tt_event *event = reserve_event(t->enclave, sizeof(*event));
 
 		if (!event)

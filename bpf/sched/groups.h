@@ -40,6 +40,7 @@ struct {
 struct {
 	u32 releases_due;
 	u32 shifts; /* how often a group has stopped being ahead */
+	u32 rest;   /* an enum rest_state */
 } chores __attribute__((aligned(64))) SEC(".data.chores");
 
 static __always_inline u64 cpu_css_in(void *subsys)

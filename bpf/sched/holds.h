@@ -44,6 +44,14 @@ int BPF_PROG(trimtab_entry, bool preempted)
 	return 0;
 }
 
+/* The same moment, on a kernel that has no such tracepoint. */
+SEC("fentry/rcu_note_context_switch")
+int BPF_PROG(trimtab_note, bool preempted)
+{
+	cpu_at(bpf_get_smp_processor_id())->in_kernel = preempted;
+	return 0;
+}
+
 /*
  * A task that goes from one long system call to the next is in user mode for a thousandth of the
  * time. It cannot be held here, inside an RCU section, and BPF cannot ask for a switch that waits

@@ -28,7 +28,7 @@ __noinline int choose_part(struct task_struct *p __arg_trusted, struct task_stat
 	const struct cpumask *cpus;
 	u32 part, cpu;
 
-	if (!e || backlog < 2)
+	if (!e || backlog < 2 || is_anchored(p))
 		return 0;
 	part = cpu_at(r->cpu)->balance_turn;
 	bpf_repeat(TT_MAX_ENCLAVES) {

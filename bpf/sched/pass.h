@@ -20,8 +20,6 @@ struct task_group___tt {
 	struct cfs_bandwidth___tt cfs_bandwidth;
 } __attribute__((preserve_access_index));
 
-ARRAY(sched_pass, struct timer_slot, 1, 0);
-
 /* At the first quota, the host attaches the program that tells where a task can be held. */
 static __always_inline void note_quota(void)
 {
@@ -273,11 +271,28 @@ __noinline int summon_for_chores(void)
 	return 0;
 }
 
+/* What each CPU adds to a pass. Returns how many tasks it has started. */
+__noinline u32 survey(u32 cpu)
+{
+	struct cpu_state *c = cpu_at(cpu);
+	struct tt_group *g = group_at(c->group);
+
+	if (g && c->pid && c->lane != OWN_LANE) {
+		g->demand |= RUNNING;
+		share_at(c->group)->sample += c->weight;
+	}
+	if (has_nohz_full)
+		watch_lone(cpu, pass.now);
+	if (fade_demand(cpu, pass.now) || c->pid)
+		pass.needed = true;
+	return c->starts;
+}
+
 static int run_pass(void *map, u32 *key, struct timer_slot *alarm)
 {
 	struct tt_settings *settings = settings_at(0);
 	u64 now = scx_bpf_now(), took;
-	u32 i, slot;
+	u32 i, slot, starts;
 
 	if (!settings)
 		return 0;
@@ -286,7 +301,8 @@ static int run_pass(void *map, u32 *key, struct timer_slot *alarm)
 	pass.next = now + BUSY_PERIOD;
 	pass.lag = settings->lag_ns;
 	pass.rules_revision = settings->rules_revision;
-	pass.busy = false;
+	pass.busy = pass.needed = false;
+	STORE(chores.rest, AWAKE);
 	pass.nr_kept = 0;
 
 	bpf_repeat(TT_MAX_GROUPS) {
@@ -294,15 +310,11 @@ static int run_pass(void *map, u32 *key, struct timer_slot *alarm)
 			break;
 		follow(slot);
 	}
-	bpf_for(i, 0, nr_cpus) {
-		struct cpu_state *c = cpu_at(i);
-		struct tt_group *g = group_at(c->group);
-
-		if (g && c->pid && c->lane != OWN_LANE) {
-			g->demand |= RUNNING;
-			share_at(c->group)->sample += c->weight;
-		}
-	}
+	starts = pass.starts;
+	pass.starts = 0;
+	bpf_for(i, 0, nr_cpus)
+		pass.starts += survey(i);
+	pass.needed |= pass.starts - starts > 2 + pass.window / (REST_PERIOD / REST_WAKES);
 	bpf_for(i, 0, TT_MAX_GROUPS) {
 		if (i >= pass.nr_active)
 			break;
@@ -319,12 +331,16 @@ static int run_pass(void *map, u32 *key, struct timer_slot *alarm)
 	pass.nr_active = pass.nr_kept;
 
 	bpf_for(i, 0, TT_MAX_ENCLAVES)
-		check_lease(i, now);
+		pass.needed |= check_lease(i, now);
 	bpf_for(i, 0, nr_cpus)
 		prod(i);
 	if (chores.releases_due)
 		summon_for_chores();
 
+	if (!pass.busy && !pass.needed) {
+		begin_rest(now);
+		return 0;
+	}
 	/* With many groups, passes spread out to take 5% of a CPU. One slow pass is noise. */
 	took = time_delta(scx_bpf_now(), now);
 	now = pass.busy ? MAX(time_delta(pass.next, now), MSEC) : QUIET_PERIOD;

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/* The CPU for a task that wakes: its waker's, an idle one, or one that it may preempt. */
+/* The CPU for a task that wakes: its waker's, or one that it may preempt. */
 #pragma once
 
 /* Stands in place of the flags with which a task goes straight to a CPU. */
@@ -26,35 +26,6 @@ static __always_inline void set_rank(struct cpu_state *c, u32 cpu, u32 rank)
 static __always_inline bool may_skip_queues(struct cpu_state *c, u64 now)
 {
 	return time_before(now, c->dispatched_at + SHORTCUT_LIMIT);
-}
-
-/* Claims an idle CPU of the task's class: a whole core first, then by cache, then by NUMA node. */
-static __always_inline s32 claim_idle(struct task_struct *p, struct task_state *t, u32 near)
-{
-	const struct cpumask *cpus = scx_bpf_get_idle_cpumask();
-	bool none = bpf_cpumask_empty(cpus);
-
-	/* The kernel would try each level of the topology before it gave up. */
-	scx_bpf_put_idle_cpumask(cpus);
-	if (none)
-		return -1;
-	/* With SCX_WAKE_SYNC the waker's CPU would pass for idle, though the waker may go on. */
-	if (t->everywhere || t->own)
-		return scx_bpf_select_cpu_and(p, near, 0, p->cpus_ptr, 0);
-	cpus = class_mask(t->plan, t->class);
-	return cpus ? scx_bpf_select_cpu_and(p, near, 0, cpus, 0) : -1;
-}
-
-static __always_inline bool may_use(struct task_struct *p, struct task_state *t, u32 cpu)
-{
-	struct tt_plan *plan;
-
-	if ((t->confined || p->migration_disabled) && !may_run_on(p, cpu))
-		return false;
-	if (t->everywhere)
-		return true;
-	plan = plan_at(t->plan);
-	return plan && class_has_cpu(class_of(plan, t->class), cpu);
 }
 
 /*

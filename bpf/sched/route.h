@@ -21,6 +21,8 @@ __noinline u32 relocate(struct task_struct *p __arg_trusted, struct task_state *
 
 	if (!plan || class_has_cpu(class_of(plan, t->class), r->cpu))
 		return t->class;
+	if (is_anchored(p))
+		return OWN_LANE;
 	cpus = class_mask(t->plan, t->class);
 	cpu = cpus ? bpf_cpumask_any_and_distribute(cpus, p->cpus_ptr) : nr_cpus;
 	if (cpu < nr_cpus) {

@@ -22,13 +22,18 @@
 #include "wakers.h"
 #include "heirs.h"
 #include "parts.h"
+#include "frequency.h"
+#include "idle.h"
 #include "placing.h"
+#include "capacity.h"
 #include "slices.h"
 #include "boost.h"
 #include "watchdog.h"
+#include "tickless.h"
+#include "active.h"
+#include "rest.h"
 #include "txn.h"
 #include "admit.h"
-#include "active.h"
 #include "weights.h"
 #include "pass.h"
 #include "sweep.h"
@@ -89,6 +94,9 @@ s32 BPF_STRUCT_OPS(trimtab_select_cpu, struct task_struct *p, s32 prev_cpu, u64 
 	}
 	take_route(t, &r);
 
+	cpu = has_little ? find_big_victim(p, t, &r) : -1;
+	if (cpu >= 0 && (direct = try_preempt(t, &r, cpu)) != MUST_QUEUE)
+		goto send;
 	cpu = claim_idle(p, t, r.cpu);
 	handoff = handoff && cpu < 0 && may_use(p, t, here);
 	/* Two tasks that take turns belong in one domain. */
@@ -118,8 +126,9 @@ s32 BPF_STRUCT_OPS(trimtab_select_cpu, struct task_struct *p, s32 prev_cpu, u64 
 		send_to_queue(p, t, &r, false);
 		return r.cpu;
 	}
+send:
 	t->cpu = cpu;
-	send_to_cpu(p, t, direct);
+	send_to_cpu(p, t, direct, r.now);
 	return cpu;
 }
 
@@ -130,7 +139,7 @@ void BPF_STRUCT_OPS(trimtab_enqueue, struct task_struct *p, u64 flags)
 	struct task_route r = {.now = scx_bpf_now(), .cpu = cpu};
 	struct cpu_state *c = cpu_at(cpu);
 	s64 direct = MUST_QUEUE;
-	bool idle;
+	bool idle, moves;
 
 	if (!t) {
 		scx_bpf_dsq_insert(p, SCX_DSQ_LOCAL, TICK_SLICE, 0);
@@ -141,6 +150,11 @@ void BPF_STRUCT_OPS(trimtab_enqueue, struct task_struct *p, u64 flags)
 	leave_queue(t);
 	idle = t->idle_cpu == cpu + 1;
 	t->idle_cpu = 0;
+	moves = (has_little || has_nohz_full) && t->next_cpu;
+	if (moves) {
+		r.cpu = may_run_on(p, t->next_cpu - 1) ? t->next_cpu - 1 : cpu;
+		t->next_cpu = 0;
+	}
 	refresh(p, t);
 	begin_wait(t, flags & SCX_ENQ_WAKEUP, r.now);
 	if (unlikely(t->split))
@@ -159,14 +173,31 @@ void BPF_STRUCT_OPS(trimtab_enqueue, struct task_struct *p, u64 flags)
 	if (direct == MUST_QUEUE && (t->woke || idle))
 		direct = shortcut(p, t, &r, cpu, idle);
 	if (direct != MUST_QUEUE) {
-		send_to_cpu(p, t, direct);
+		send_to_cpu(p, t, direct, r.now);
 		return;
 	}
-	send_to_queue(p, t, &r, !idle);
+	send_to_queue(p, t, &r, !idle && !moves);
+	if (moves && r.queue < HELD_QUEUES)
+		scx_bpf_kick_cpu(r.cpu, SCX_KICK_PREEMPT);
 	/* After a wake-up the kernel itself reschedules an idle CPU. */
 	if (r.queue < HELD_QUEUES &&
 	    (r.cpu != cpu || ((flags & SCX_ENQ_LAST) && !awaits_engine(t, &r) && !c->blocked)))
 		scx_bpf_kick_cpu(r.cpu, 0);
+}
+
+/*
+ * The CPU for which a task that could go on should leave its own, or -1. That is a faster one, or
+ * the same one, since only a switch stops the tick.
+ */
+static __always_inline s32 better_cpu(struct task_struct *p, struct task_state *t,
+				      struct task_route *r)
+{
+	s32 cpu = is_little(r->cpu) ? find_faster(p, t, r) : -1;
+
+	if (cpu < 0 && is_nohz_full(r->cpu) && !cpu_at(r->cpu)->tickless &&
+	    is_lone(t, r->cpu, r->now))
+		return r->cpu;
+	return cpu;
 }
 
 /* Bills the task that is on the CPU, and enters it in the search if it may go on here. */
@@ -183,6 +214,7 @@ __noinline int reconsider(struct task_struct *p __arg_trusted, struct task_state
 	c->charged_at = s->now;
 	t->holdable = !c->in_kernel;
 	refresh(p, t);
+	keep_pace(p, t, s->cpu, s->now);
 	if (unlikely(c->yielded) && t->order == TT_ORDER_LEAST_SERVICE) {
 		t->attained = MAX(t->attained, maturity(t));
 		end_turn(t);
@@ -198,6 +230,8 @@ __noinline int reconsider(struct task_struct *p __arg_trusted, struct task_state
 	if (r.queue >= HELD_QUEUES || r.cpu != s->cpu || core_is_wanted(s->cpu, c))
 		return 0;
 	if (r.lane != OWN_LANE && !r.misfit && !may_use(p, t, s->cpu))
+		return 0;
+	if ((has_little || has_nohz_full) && (t->next_cpu = better_cpu(p, t, &r) + 1))
 		return 0;
 	s->mid_slice &= r.lane == c->lane && t->enclave == c->enclave;
 	s->lane = r.lane;
@@ -232,7 +266,10 @@ __noinline bool keep(struct task_struct *p __arg_trusted, struct task_state *t _
 		if (most < PRECISE_BELOW)
 			set_alarm(s->cpu, s->now + most, s->now);
 	}
-	scx_bpf_task_set_slice(p, TICK_SLICE + t->class);
+	if (is_nohz_full(s->cpu))
+		time_slice(p, t, s->cpu, s->now, false);
+	else
+		scx_bpf_task_set_slice(p, TICK_SLICE + t->class);
 	return true;
 }
 
@@ -248,6 +285,7 @@ void BPF_STRUCT_OPS(trimtab_dispatch, s32 cpu, struct task_struct *prev)
 	c->dispatched_at = s.now;
 	c->lender = 0;
 	c->lends = false;
+	need_pass(s.now);
 	if (unlikely(LOAD(chores.releases_due)))
 		release_held(cpu, s.now);
 	if (unlikely(!time_before(s.now, domain->sweep_at) || domain->shifts_seen != chores.shifts))
@@ -259,6 +297,8 @@ void BPF_STRUCT_OPS(trimtab_dispatch, s32 cpu, struct task_struct *prev)
 		t = task_of(prev);
 	if (prev && t)
 		reconsider(prev, t, &s);
+	else if (prev && unlikely(!time_before(s.now, c->pace_at)))
+		report_rest(cpu, s.now);
 	c->yielded = false;
 	/* Pairs with send_to_queue(): either we see its count, or it sees this. */
 	if (!t && shard_at(shard_index(domain_of(cpu), s.enclave))->total <= 0)
@@ -279,6 +319,8 @@ void BPF_STRUCT_OPS(trimtab_dispatch, s32 cpu, struct task_struct *prev)
 		c->blocked = plan->exclusive;
 		if (!busy && unlikely(c->tenant))
 			release_core(cpu);
+		if (unlikely(chores.rest == ROUSED) && !lost && !t)
+			rest_again(cpu, s.now);
 	}
 	/* To an engine, a CPU that runs a spare task is free. */
 	if (plan->engine_class != TT_NO_CLASS && !s.pending &&
@@ -309,6 +351,10 @@ void BPF_STRUCT_OPS(trimtab_running, struct task_struct *p)
 	t->queued_at = 0;
 	begin_slice(p, t, c, cpu, now);
 	waker_starts(c, t, cpu, now);
+	c->starts++;
+	if (is_nohz_full(cpu))
+		time_slice(p, t, cpu, now, true);
+	keep_pace(p, t, cpu, now);
 }
 
 void BPF_STRUCT_OPS(trimtab_stopping, struct task_struct *p, bool runnable)
@@ -452,6 +498,8 @@ s32 BPF_STRUCT_OPS_SLEEPABLE(trimtab_init)
 				bpf_timer_set_callback(&alarm->timer, ring_alarm);
 		if (error)
 			return error;
+		/* The kernel starts every CPU at full speed. */
+		cpu_at(i)->reported = places[BOUNDED(i, TT_MAX_CPUS)].online ? TT_FULL_SPEED : 0;
 	}
 
 	i = 0;
@@ -460,9 +508,8 @@ s32 BPF_STRUCT_OPS_SLEEPABLE(trimtab_init)
 		return -ENOENT;
 	root_tasks->weight = 100;
 	share_at(ROOT_TASKS)->stretch = ROOT_STRETCH;
-	return bpf_timer_init(&alarm->timer, &sched_pass, CLOCK_MONOTONIC) ?:
-		       bpf_timer_set_callback(&alarm->timer, run_pass) ?:
-		       bpf_timer_start(&alarm->timer, BUSY_PERIOD, 0);
+	return bpf_timer_init(&alarm->timer, &sched_pass, CLOCK_MONOTONIC)
+		       ?: bpf_timer_set_callback(&alarm->timer, run_pass);
 }
 
 void BPF_STRUCT_OPS(trimtab_exit, struct scx_exit_info *info)
@@ -494,6 +541,5 @@ SCX_OPS_DEFINE(trimtab_ops, .select_cpu = (void *)trimtab_select_cpu,
 	       .cgroup_move = (void *)trimtab_cgroup_move, .init_task = (void *)trimtab_init_task,
 	       .cgroup_init = (void *)trimtab_cgroup_init,
 	       .cgroup_exit = (void *)trimtab_cgroup_exit, .init = (void *)trimtab_init,
-	       .exit = (void *)trimtab_exit,
-	       .flags = SCX_OPS_ENQ_LAST | SCX_OPS_ENQ_EXITING | SCX_OPS_ALLOW_QUEUED_WAKEUP,
+	       .exit = (void *)trimtab_exit, .flags = SCX_OPS_ENQ_LAST | SCX_OPS_ENQ_EXITING,
 	       .timeout_ms = 30000, .name = "trimtab");

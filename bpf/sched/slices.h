@@ -8,17 +8,33 @@
 /* How long a CPU's own queue may be ahead of its enclave's lanes. */
 #define OWN_CREDIT (2 * MSEC)
 
+static __always_inline void bill(u32 cpu, u32 group, u32 class, u64 ran)
+{
+	struct tally *tally = tally_at(domain_of(cpu) * TT_MAX_GROUPS + group);
+	struct tt_stats *stats = stats_of(cpu);
+
+	if (!tally || !stats)
+		return;
+	stats->classes[BOUNDED(class, TT_MAX_CLASSES)].run_ns += ran;
+	__sync_fetch_and_add(&tally->used_ns, ran);
+}
+
 /* Bills the task on a CPU for what the kernel has counted since the last time. */
 static __always_inline void charge(struct task_struct *p, struct task_state *t, struct cpu_state *c,
 				   u32 cpu)
 {
-	struct tally *tally = tally_at(domain_of(cpu) * TT_MAX_GROUPS + t->group);
 	u64 ran = p->se.sum_exec_runtime - c->runtime;
-	struct tt_stats *stats = stats_of(cpu);
 
 	c->runtime += ran;
 	c->charged_at += ran;
+	c->busy += ran;
 	t->attained += ran;
+	/* A lone task has kept nobody waiting, and the periodic pass has billed its group. */
+	if (has_nohz_full && c->lone) {
+		c->lone = false;
+		bill(cpu, t->group, t->class, time_delta(ran, c->prepaid));
+		return;
+	}
 	if (likely(t->order == TT_ORDER_VIRTUAL_TIME) && t->clock)
 		t->vtime += weigh(ran, t->rate);
 	else if (t->order == TT_ORDER_LEAST_SERVICE && t->attained >= maturity(t))
@@ -30,10 +46,9 @@ static __always_inline void charge(struct task_struct *p, struct task_state *t, 
 		c->own_debt = MIN(c->own_debt + ran, 8 * OWN_CREDIT);
 	if (unlikely(c->boosted))
 		c->boost_used += ran;
-	if (t->own || !tally || !stats)
+	if (t->own)
 		return;
-	stats->classes[BOUNDED(t->class, TT_MAX_CLASSES)].run_ns += ran;
-	__sync_fetch_and_add(&tally->used_ns, ran);
+	bill(cpu, t->group, t->class, ran);
 	if (unlikely(t->capped)) {
 		struct tt_group *g = group_at(t->group);
 

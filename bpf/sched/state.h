@@ -59,6 +59,12 @@ const volatile struct tt_cpu_place places[TT_MAX_CPUS];
 const volatile u8 neighbours[TT_MAX_DOMAINS][TT_MAX_DOMAINS];
 const volatile u32 domain_cpus[TT_MAX_DOMAINS];
 const volatile u32 domain_first[TT_MAX_DOMAINS];
+/* The online CPUs, fastest first. */
+const volatile u16 ranked[TT_MAX_CPUS];
+const volatile bool has_little;
+const volatile bool has_nohz_full;
+/* A CPU that is not of nohz_full. */
+const volatile u32 housekeeper;
 
 /* The kernel's weight for nice 0 and for a cpu.weight of 100, and its weight for what is idle. */
 #define NORMAL_WEIGHT 1024
@@ -81,6 +87,24 @@ struct legacy {
 	u32 rate;
 };
 
+/* How much of a CPU is in use; see frequency.h. */
+struct usage {
+	u64 at;
+	u64 runtime; /* the total at that time */
+	u32 spare;
+	u32 level;
+	u32 peak; /* the level before the last few rests */
+};
+
+/* A class's bounds on the frequency. */
+union speeds {
+	struct {
+		u16 least;
+		u16 most;
+	};
+	u32 both;
+};
+
 struct task_state {
 	/* Its sequence number << 32 | the queue that counts it. It changes only as a whole. */
 	u64 ticket;
@@ -95,6 +119,7 @@ struct task_state {
 	u32 group;
 	u32 weight;
 	u32 class_slice;
+	union speeds speeds;
 	u8 enclave;
 	u8 plan;
 	u8 class;
@@ -113,6 +138,7 @@ struct task_state {
 	bool watched;
 	bool exclusive;
 	bool split;
+	bool packs;
 
 	/* Its standing. */
 	u64 key;
@@ -127,6 +153,7 @@ struct task_state {
 	u32 pen_shard;
 	u32 cpu;      /* where it was last queued */
 	u32 idle_cpu; /* 1 + the idle CPU that select_cpu() claimed */
+	u32 next_cpu; /* 1 + the CPU for which it has left its own; see better_cpu() */
 	u32 hint_slot;
 	u32 inner_tid; /* its id in its own pid namespace, once a hint needed it */
 	u32 boost_ns;  /* its slice while it is boosted, or 0 */
@@ -147,6 +174,7 @@ struct task_state {
 	bool follows; /* it has the rest of its waker's slice */
 	bool misfit;  /* see struct task_route */
 	struct legacy legacy;
+	struct usage usage;
 };
 
 /* Where a task is to wait. The caller sets the first four. */
@@ -206,6 +234,19 @@ struct cpu_state {
 	u32 group;
 	u32 boost_used; /* by boosted tasks, in the period that ends at boost_until */
 	u64 boost_until;
+	u32 starts; /* of tasks */
+	/* See frequency.h. */
+	union speeds speeds;
+	u64 busy;
+	u64 pace_at;
+	struct usage usage;
+	u32 reported;
+	u32 io_boost;
+	/* See tickless.h. */
+	u64 prepaid;    /* what the periodic pass has billed since charged_at */
+	u64 generation; /* of the task's terms */
+	bool lone;      /* the task's slice has no end */
+	bool tickless;  /* it had none at the switch */
 } __attribute__((aligned(64)));
 
 struct shard {
@@ -352,7 +393,10 @@ static __always_inline u32 cpu_of(struct task_struct *p)
 /* When the kernel began to switch to the task, which is also when it starts to bill it. */
 static __always_inline u64 switch_time(struct task_struct *p)
 {
-	return bpf_core_field_exists(p->se.cfs_rq) ? p->se.cfs_rq->rq->clock : scx_bpf_now();
+	/* Without that kfunc, scx_bpf_now() is another clock than the runqueue's. */
+	if (bpf_core_field_exists(p->se.cfs_rq) && bpf_ksym_exists(scx_bpf_now))
+		return p->se.cfs_rq->rq->clock;
+	return scx_bpf_now();
 }
 
 static __always_inline u32 domain_of(u32 cpu)
@@ -452,11 +496,21 @@ static __always_inline struct task_struct *untrusted(struct task_struct *p)
 	return bpf_core_cast(p, struct task_struct);
 }
 
+/* In migrate_disable(). The task that runs a BPF program is so once, for that program's sake. */
+static __always_inline bool is_anchored(struct task_struct *p)
+{
+	return unlikely(p->migration_disabled) &&
+	       (p->migration_disabled > 1 || p != bpf_get_current_task_btf());
+}
+
 static __always_inline bool may_run_on(struct task_struct *p, u32 cpu)
 {
 	u64 bits = 0;
 
-	if (p->nr_cpus_allowed >= nr_cpus && !p->migration_disabled)
+	/* Its mask says so only once it has left the CPU, which is after it is queued. */
+	if (is_anchored(p))
+		return cpu == cpu_of(p);
+	if (p->nr_cpus_allowed >= nr_cpus)
 		return true;
 	bpf_probe_read_kernel(&bits, sizeof(bits),
 			      (void *)BPF_CORE_READ(p, cpus_ptr) + cpu / 64 * 8);

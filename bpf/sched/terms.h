@@ -116,6 +116,12 @@ __noinline int adopt_plan(struct task_struct *p __arg_trusted, struct task_state
 	t->order = class->order;
 	t->preempts = class->preempts;
 	t->everywhere = class->everywhere;
+	t->speeds.least = plan->least_speeds[BOUNDED(t->class, TT_MAX_CLASSES)];
+	t->speeds.most = plan->most_speeds[BOUNDED(t->class, TT_MAX_CLASSES)];
+	t->packs = plan->packs[BOUNDED(t->class, TT_MAX_CLASSES)];
+	/* The kernel's own work says nothing of what the first class asks for. */
+	if (t->exempt)
+		t->speeds.least = 0;
 	t->proportional = plan->nr_classes == 1 && class->order == TT_ORDER_VIRTUAL_TIME;
 	t->by_engine = t->class == plan->engine_class && !t->exempt;
 	t->by_fallback = is_fallback(index);

@@ -30,21 +30,21 @@ __noinline int fall_back(u32 enclave, u32 lapse)
 	return 0;
 }
 
-/* A plan that lives on feedback is only as good as its last revision. */
-__noinline int check_lease(u32 enclave, u64 now)
+/* A plan that lives on feedback is only as good as its last revision. True if it is one. */
+__noinline bool check_lease(u32 enclave, u64 now)
 {
 	struct tt_plan *plan = plan_at(plan_index(enclave));
 	struct tt_enclave *e = enclave_at(enclave);
 
 	if (!e || !plan || !plan->lease_ns)
-		return 0;
+		return false;
 	if (e->heartbeat != e->heartbeat_seen) {
 		e->heartbeat_seen = e->heartbeat;
 		e->heartbeat_at = now;
 	} else if (time_delta(now, e->heartbeat_at) > plan->lease_ns) {
 		fall_back(enclave, TT_LAPSE_LEASE);
 	}
-	return 0;
+	return true;
 }
 
 /* Whether one of a queue's first tasks could have run on the CPU since before the given time. */

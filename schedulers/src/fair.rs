@@ -10,6 +10,12 @@ params! {
         slice: Span = Span::millis(3) => SLICE_RANGE,
         /// Whether a task that wakes with credit takes the CPU at once.
         preempt: bool = true,
+        /// Whether work keeps to the fewest CPUs, little ones first, so that the others can sleep.
+        pack: bool = false,
+        /// The least frequency for a busy CPU, in percent of its highest. It needs schedutil.
+        min_speed: u8 = 0 => 0..=100,
+        /// The most frequency, likewise.
+        max_speed: u8 = 100 => 1..=100,
     }
 }
 
@@ -29,8 +35,8 @@ impl Policy for Fair {
     fn event(&mut self, _now: Time, event: &Event, out: &mut Decisions<Sched>) {
         if let Event::Start(_) = event {
             let mut class = Class::new("fair", Order::VirtualTime, self.0.slice);
-            class.preempts_own = self.0.preempt;
-            out.plan(Plan::new([class]));
+            (class.preempts_own, class.packs) = (self.0.preempt, self.0.pack);
+            out.plan(Plan::new([class.speed(self.0.min_speed..=self.0.max_speed)]));
         }
     }
 }

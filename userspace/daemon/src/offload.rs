@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use trimtab_engine::Driver;
 use trimtab_engine::remote::{Offloaded, Whereabouts};
 use trimtab_link::window::{Relay, Standing};
+use trimtab_machinery::local_agent;
 use trimtab_policy::Subsystem;
 use trimtab_subsystem::choice::Choice;
 use trimtab_subsystem::report::EngineKind;
@@ -41,6 +42,7 @@ impl Offload {
 
     /// Once the subsystems have started on the host, so that no agent can keep them from it.
     pub fn invite(&self) {
+        local_agent::expect_at(self.config().and_then(|config| config.region.file()));
         self.0.iter().for_each(|(_, relay)| relay.invite());
     }
 
@@ -78,7 +80,7 @@ impl Offload {
         status.add_link(LinkStatus {
             region: config.region.to_string(),
             standing,
-            warnings: Vec::new(),
+            warnings: local_agent::warnings(),
         });
     }
 }

@@ -26,6 +26,8 @@ use crate::status::Status;
 
 /// A hung policy is looked for this often.
 const ROUND: Span = Span::secs(1);
+/// Where none can hang, an idle host is left to sleep.
+const DORMANT_ROUND: Span = Span::secs(60);
 
 type Frames = Option<SyncSender<Vec<u8>>>;
 
@@ -181,7 +183,8 @@ impl<H: Home> Running<H> {
                 seated.program.handle().into_iter().for_each(Handle::interrupt);
             }
         }
-        Ok(due.into_iter().fold(now() + ROUND, Time::min))
+        let round = if self.mechanism.is_dormant() { DORMANT_ROUND } else { ROUND };
+        Ok(due.into_iter().fold(now() + round, Time::min))
     }
 
     /// An enclave's first seat, and its others if it has several engines.

@@ -12,6 +12,7 @@ mod seats;
 pub mod text;
 pub mod trial;
 
+use std::any::Any;
 use std::fmt::Debug;
 use std::path::Path;
 
@@ -120,6 +121,11 @@ pub trait Home: Default + 'static {
 
     /// Makes a mechanism, which changes nothing until it is configured.
     fn open(&mut self, mode: Mode) -> Result<Self::Mechanism>;
+
+    /// Loads its BPF programs for as long as the result lives, and changes nothing.
+    fn load_programs() -> Result<Box<dyn Any>> {
+        Ok(Box::new(Self::default().open(Mode::Observe)?))
+    }
 
     /// Has the mechanism take up a config.
     fn configure(mechanism: &mut Self::Mechanism, config: &Self::Config) -> Result<()>;

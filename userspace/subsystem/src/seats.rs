@@ -45,6 +45,11 @@ pub trait Seats<S: Subsystem> {
         self.standing(seat).hung
     }
 
+    /// Whether no policy can hear of anything before the next swap or reload, and so none can hang.
+    fn is_dormant(&self) -> bool {
+        false
+    }
+
     /// What to do when a recording of a seat ends, or why there can be none.
     fn after_recording(&self, _seat: usize) -> Result<Box<dyn FnOnce() + Send>> {
         Ok(Box::new(|| {}))

@@ -27,7 +27,7 @@ pub enum LoaderMode {
     Gaming,
     /// shinjuku
     Lowlatency,
-    /// fair, with a slice of 20ms and no preemption by wake-ups
+    /// fair, on the fewest CPUs at up to half speed, with a slice of 20ms and no preemption by wake-ups
     Powersave,
     /// slo, which heeds applications' hints
     Server,
@@ -43,7 +43,9 @@ impl LoaderMode {
             Self::Auto => ("fair", &[]),
             Self::Gaming => ("shinjuku", &["slice=1ms"]),
             Self::Lowlatency => ("shinjuku", &[]),
-            Self::Powersave => ("fair", &["slice=20ms", "preempt=false"]),
+            Self::Powersave => {
+                ("fair", &["slice=20ms", "preempt=false", "pack=true", "max_speed=50"])
+            }
             Self::Server => ("slo", &[]),
         }
     }

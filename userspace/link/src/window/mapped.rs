@@ -182,6 +182,8 @@ impl Mapped {
                 REGION_BYTES as u64,
             )?,
         }
+        // It lasts as long as the mapping, and only tells a host which of its processes is the agent.
+        let _ = file.try_lock_shared();
         let region = Self {
             mapping: Mapping::new(&file, 0, REGION_BYTES)?,
             kind: Kind::File { rings: AtomicU32::new(0) },

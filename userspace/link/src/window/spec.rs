@@ -111,6 +111,14 @@ impl<'de> serde::Deserialize<'de> for Spec {
 }
 
 impl Spec {
+    /// Its file, unless it is a device.
+    pub fn file(&self) -> Option<&Path> {
+        match &self.1 {
+            Backing::File(path) | Backing::Model(path) => Some(path),
+            Backing::Pci(_) => None,
+        }
+    }
+
     /// Maps it. A file that is missing is made.
     pub fn open(&self) -> io::Result<Arc<dyn Bus>> {
         let opened: io::Result<Arc<dyn Bus>> = match &self.1 {

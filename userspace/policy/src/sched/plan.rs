@@ -53,6 +53,17 @@ pub struct Class {
     pub preempts_later: bool,
     /// Whether a waking task preempts one of its own class that the order puts behind it.
     pub preempts_own: bool,
+    /// The least frequency to ask for while its tasks run, in percent of the CPU's highest. Only the
+    /// governor schedutil heeds this and the next.
+    #[serde(default)]
+    pub min_speed: Option<u8>,
+    /// The most.
+    #[serde(default)]
+    pub max_speed: Option<u8>,
+    /// Whether its tasks keep to the same few CPUs, little ones first, so that the others can sleep.
+    /// A task still never waits while a CPU is idle.
+    #[serde(default)]
+    pub packs: bool,
 }
 
 impl Class {
@@ -67,6 +78,9 @@ impl Class {
             cpus: None,
             preempts_later: false,
             preempts_own: false,
+            min_speed: None,
+            max_speed: None,
+            packs: false,
         }
     }
 
@@ -86,6 +100,17 @@ impl Class {
     #[must_use]
     pub fn on(self, cpus: CpuSet) -> Self {
         Self { cpus: Some(cpus), ..self }
+    }
+
+    /// Sets [`Self::min_speed`] and [`Self::max_speed`]. `0..=100` is no bound.
+    #[must_use]
+    pub fn speed(self, percent: RangeInclusive<u8>) -> Self {
+        let (least, most) = percent.into_inner();
+        Self {
+            min_speed: (least != 0).then_some(least),
+            max_speed: (most != 100).then_some(most),
+            ..self
+        }
     }
 
     /// Sets both [`Self::preempts_later`] and [`Self::preempts_own`].
@@ -177,6 +202,10 @@ impl Plan {
                 return Err(PlanError::Name(class.name.chars().take(40).collect()));
             }
             within("slice", class.slice, &SLICE_RANGE)?;
+            let most = class.max_speed.unwrap_or(100);
+            if !(1..=100).contains(&most) || class.min_speed > Some(most) {
+                return Err(PlanError::Speed(class.name.clone()));
+            }
             match class.order {
                 Order::Deadline(deadline) => within("deadline", deadline, &DEADLINE_RANGE)?,
                 Order::Transactions if self.engine_class() != Some(index) => {
@@ -241,6 +270,9 @@ pub enum PlanError {
     /// Matching them would take too long.
     #[error("a plan can have at most {MAX_PATTERNS} cgroup patterns")]
     Patterns,
+    /// A class's bounds on frequency make no range.
+    #[error("the class {0:?} needs a max_speed from 1 to 100, and a min_speed no higher")]
+    Speed(String),
 }
 
 #[cfg(test)]
@@ -256,6 +288,9 @@ mod tests {
         let check = |classes: &[Class]| Plan::new(classes.to_vec()).check(&cpus);
 
         assert_eq!(Plan::built_in().check(&cpus), Ok(()));
+        for (least, most) in [(0, 0), (60, 50), (0, 101), (101, 100)] {
+            assert_eq!(check(&[fifo("a").speed(least..=most)]), Err(PlanError::Speed("a".into())));
+        }
         assert_eq!(check(&[]), Err(PlanError::Classes));
         assert_eq!(check(&[class("a"), class("b")]), Err(PlanError::Engines));
         assert_eq!(check(&[fifo("a"), fifo("a")]), Err(PlanError::Name("a".into())));

@@ -14,7 +14,7 @@ use trimtab_link::{Closed, Link, Step};
 use trimtab_machinery::cgroups::Cgroup;
 use trimtab_machinery::station::Standing;
 use trimtab_machinery::topology::Topology;
-use trimtab_machinery::{Backoff, crew, now};
+use trimtab_machinery::{Backoff, crew, local_agent, now};
 use trimtab_policy::sched::{Event, Plan, Sched};
 use trimtab_policy::{Decisions, Span, Time};
 use trimtab_subsystem::text::plain;
@@ -174,7 +174,8 @@ impl Seats<Sched> for Attachment {
         let enclave = Arc::clone(self.enclave(seat).context("the scheduler has no such enclave")?);
         let (session, process) =
             (enclave.open(&tried.name, recording)?, tried.program.handle().cloned());
-        Ok(Some(Favouring { session, enclave, process, briefing: false }))
+        let (policy, on_agent) = (tried.name.clone(), Vec::new());
+        Ok(Some(Favouring { session, enclave, process, policy, on_agent, briefing: false }))
     }
 
     fn await_start(&self, seat: usize) -> Result<()> {
@@ -194,6 +195,10 @@ impl Seats<Sched> for Attachment {
             warn!("{name}: the policy hangs; the built-in plan runs");
         }
         hangs
+    }
+
+    fn is_dormant(&self) -> bool {
+        self.scheduler.as_ref().is_some_and(|it| it.enclaves().iter().all(|it| it.is_silent()))
     }
 
     fn after_recording(&self, seat: usize) -> Result<Box<dyn FnOnce() + Send>> {
@@ -225,12 +230,27 @@ impl Seats<Sched> for Attachment {
     }
 }
 
-/// A session that lets a policy's process run first, each time that it may have started anew.
+/// A session that lets a policy's process, or an agent on this host, run first, each time that it may have started anew.
 pub struct Favouring {
     session: Session,
     enclave: Arc<Enclave>,
     process: Option<Handle>,
+    policy: String,
+    /// The agent's thread that runs the policy.
+    on_agent: Vec<u32>,
     briefing: bool,
+}
+
+impl Favouring {
+    fn discharge_agent(&mut self) {
+        self.on_agent.drain(..).for_each(|thread| self.enclave.discharge(thread));
+    }
+}
+
+impl Drop for Favouring {
+    fn drop(&mut self) {
+        self.discharge_agent();
+    }
 }
 
 impl Link<Sched> for Favouring {
@@ -243,10 +263,19 @@ impl Link<Sched> for Favouring {
         if let Some(pid) = self.process.as_ref().filter(|_| self.briefing).and_then(Handle::pid) {
             self.enclave.enlist(pid);
         }
+        if self.briefing && self.process.is_none() {
+            self.discharge_agent();
+            for (carrier, engine) in local_agent::threads(&self.policy) {
+                self.enclave.enlist(carrier);
+                self.enclave.enlist(engine);
+                self.on_agent.push(engine);
+            }
+        }
         self.session.send(decisions)
     }
 
     fn fail(&mut self, cause: &str) -> Result<(), Closed> {
+        self.discharge_agent();
         self.session.fail(cause)
     }
 }

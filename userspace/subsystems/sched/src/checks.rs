@@ -5,13 +5,13 @@ use std::path::Path;
 use trimtab_machinery::probe::{self, Check, Verdict};
 use trimtab_machinery::topology::Topology;
 
-const OLDEST_KERNEL: (u32, u32) = (6, 16);
-const NEW_KERNEL: &str = "boot Linux 6.16 or newer with CONFIG_SCHED_CLASS_EXT=y; on Debian 13: apt install -t trixie-backports linux-image-amd64";
+const NEW_KERNEL: &str = "boot Linux 6.12 or newer with CONFIG_SCHED_CLASS_EXT=y; on Debian 13: apt install -t trixie-backports linux-image-amd64";
 
 pub const ALL: &[Check] = &[
     probe::ROOT,
     probe::BTF,
     Check::new("sched_ext", sched_ext),
+    Check::new("timers", timers),
     Check::new("scheduler", scheduler),
     Check::new("cpus", cpus),
     probe::PIDS,
@@ -26,15 +26,18 @@ pub fn require() -> trimtab_machinery::Result<()> {
 
 fn sched_ext() -> Verdict {
     let release = probe::kernel_release();
-    match probe::kernel_series(&release) {
-        _ if !Path::new(probe::SCHED_EXT).exists() => {
-            Err(format!("Linux {release} has no sched_ext; {NEW_KERNEL}"))
-        }
-        Some(series) if series < OLDEST_KERNEL => {
-            Err(format!("the sched_ext of Linux {release} is too old; {NEW_KERNEL}"))
-        }
-        _ => Ok(format!("Linux {release}")),
+    match Path::new(probe::SCHED_EXT).exists() {
+        true => Ok(format!("Linux {release}")),
+        false => Err(format!("Linux {release} has no sched_ext; {NEW_KERNEL}")),
     }
+}
+
+fn timers() -> Verdict {
+    probe::verdict(
+        !rustix::system::uname().version().to_string_lossy().contains("PREEMPT_RT"),
+        "BPF may set them",
+        "a PREEMPT_RT kernel refuses BPF timers, which the scheduler needs; boot one without it. The other subsystems run here",
+    )
 }
 
 fn scheduler() -> Verdict {

@@ -87,6 +87,10 @@ impl Home for Scheduling {
         Ok(Attachment::new(mode, Rc::clone(&self.history)))
     }
 
+    fn load_programs() -> Result<Box<dyn std::any::Any>> {
+        Ok(Box::new(mechanism::Program::load(None)?))
+    }
+
     fn configure(attachment: &mut Attachment, config: &Config) -> Result<()> {
         attachment.configure(config.bounds(), config.division())
     }

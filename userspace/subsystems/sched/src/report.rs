@@ -53,6 +53,7 @@ pub struct SchedStatus {
     #[serde(flatten)]
     pub counters: Counters,
     pub enclaves: Vec<EnclaveStatus>,
+    pub warnings: Vec<String>,
 }
 
 impl EnclaveStatus {
@@ -138,6 +139,7 @@ impl SchedStatus {
             top,
             counters: scheduler.map(Scheduler::counters).unwrap_or_default(),
             enclaves,
+            warnings: scheduler.map(Scheduler::warnings).unwrap_or_default(),
         }
     }
 
@@ -224,6 +226,7 @@ impl Report for SchedStatus {
         if let Some(exit) = &self.last_exit {
             facts.row(["last detached", exit]);
         }
+        self.warnings.iter().for_each(|warning| facts.row(["warning", warning]));
         format!("{facts}\n{}", self.classes(None))
     }
 

@@ -122,6 +122,10 @@ impl Enclave {
                 | if class.preempts_later { later } else { 0 };
             (into.cpus, into.nr_cpus) = (cpus.words(), cpus.len() as u32);
             into.everywhere = (cpus == self.shared.topology.online()).into();
+            let scaled = |percent: u8| (u32::from(percent) * TT_FULL_SPEED / 100) as u16;
+            encoded.least_speeds[index] = class.min_speed.map_or(0, scaled);
+            encoded.most_speeds[index] = class.max_speed.map_or(0, scaled);
+            encoded.packs[index] = class.packs.into();
         }
         encoded
     }
@@ -274,6 +278,17 @@ impl Enclave {
         }
     }
 
+    /// Whether its policy has finished a step, with a plan that asks for no events.
+    pub(crate) fn is_silent(&self) -> bool {
+        let state = lock(&self.state);
+        let asks =
+            |plan: &Plan| plan.watch || plan.feedback.is_some() || plan.engine_class().is_some();
+        let rests = |owner: &Owner| owner.started.is_some() && owner.deciding.is_none();
+        !(state.watch || self.is_fallback())
+            && state.owner.as_ref().is_some_and(rests)
+            && state.plan.as_ref().is_some_and(|(plan, _)| !asks(plan))
+    }
+
     /// If the policy has been in one step for longer than the limit, gives up on it and says so once.
     pub fn abandon_if_hung(&self, limit: Span) -> bool {
         let mut state = lock(&self.state);
@@ -293,6 +308,12 @@ impl Enclave {
         if let Err(error) = self.shared.kernel.enlist(pid, true) {
             tracing::debug!("cannot favour process {pid}: {error}");
         }
+    }
+
+    /// Ends that, for a thread that may hang.
+    pub(crate) fn discharge(&self, pid: u32) {
+        // It fails only if the thread has gone.
+        let _ = self.shared.kernel.enlist(pid, false);
     }
 
     /// The enclave's online CPUs.

@@ -16,7 +16,7 @@ use crate::abi::*;
 use trimtab_machinery::bpf::{self, Pins, c_text, call};
 use trimtab_machinery::feed::{Feed, Partner, Side};
 use trimtab_machinery::mapped::Mapped;
-use trimtab_machinery::topology::Topology;
+use trimtab_machinery::topology::{self, Topology};
 use trimtab_machinery::{Doing, Error, Result};
 
 #[allow(missing_docs, clippy::all, clippy::undocumented_unsafe_blocks)]
@@ -24,11 +24,28 @@ mod skeleton {
     include!(concat!(env!("OUT_DIR"), "/sched_skel.rs"));
 }
 
+pub const NO_QUOTA_HOOK: &str = "this kernel lacks a hook, so a task that is out of quota may be held while it has a kernel lock";
+
 fn attach_for_quotas(program: &libbpf_rs::ProgramMut<'_>) -> Option<Link> {
-    let warn = |error: &libbpf_rs::Error| {
-        tracing::warn!("a task that is out of quota may be held inside the kernel: {error}");
-    };
-    program.attach().inspect_err(warn).ok()
+    program.attach().inspect_err(|error| tracing::warn!("{NO_QUOTA_HOOK}: {error}")).ok()
+}
+
+/// Leaves out what this kernel lacks, and asks for what only some kernels offer.
+fn fit_to_kernel(skel: &mut OpenSchedSkel<'_>) -> anyhow::Result<()> {
+    use scx_utils::compat::{self, ksym_exists};
+
+    let progs = &mut skel.progs;
+    let has_tracepoint = ksym_exists("__traceiter_sched_entry_tp")?;
+    progs.scx_lib_init_probe.set_autoload(false);
+    progs.trimtab_entry.set_autoload(has_tracepoint);
+    progs.trimtab_note.set_autoload(!has_tracepoint && ksym_exists("rcu_note_context_switch")?);
+    let ops = skel.struct_ops.trimtab_ops_mut();
+    ops.flags |= *compat::SCX_OPS_ALLOW_QUEUED_WAKEUP | *compat::SCX_OPS_ENQ_MIGRATION_DISABLED;
+    if ksym_exists("scx_bpf_dsq_reenq")? {
+        // Kernels that can empty another CPU's local queue deprecate this callback.
+        ops.cpu_release = ptr::null_mut();
+    }
+    Ok(())
 }
 
 /// What the scheduler's threads share with BPF.
@@ -175,6 +192,15 @@ fn describe_machine(skel: &mut OpenSchedSkel<'_>, topology: &Topology) -> libbpf
             }
         }
     }
+    let (ranked, nohz_full) = (super::layout::by_speed(topology), topology::nohz_full());
+    for (slot, (cpu, capacity)) in constants.ranked.iter_mut().zip(&ranked) {
+        let place = &mut constants.places[cpu.0 as usize];
+        (*slot, place.capacity) = (cpu.0 as u16, *capacity);
+        place.nohz_full = nohz_full.contains(*cpu).into();
+    }
+    constants.has_little = ranked.iter().any(|(_, capacity)| *capacity != ranked[0].1);
+    constants.has_nohz_full = !nohz_full.is_empty();
+    constants.housekeeper = (topology.online() - nohz_full).iter().next().map_or(0, |cpu| cpu.0);
     let maps = &mut skel.maps;
     for map in [&mut maps.sched_mailboxes, &mut maps.sched_stats, &mut maps.sched_alarms] {
         map.set_max_entries(cpus)?;
@@ -203,14 +229,9 @@ impl Program {
         let mut skel = scx_utils::scx_ops_open!(builder, storage, trimtab_ops, Some(options))?;
         let topology = Topology::read()?;
         describe_machine(&mut skel, &topology)?;
-        skel.progs.scx_lib_init_probe.set_autoload(false);
+        fit_to_kernel(&mut skel)?;
         if let Some(hints) = hints {
             skel.maps.sched_hints.reuse_fd(hints.as_fd())?;
-        }
-        let ops = skel.struct_ops.trimtab_ops_mut();
-        if scx_utils::compat::ksym_exists("scx_bpf_dsq_reenq")? {
-            // Kernels that can empty another CPU's local queue deprecate this callback.
-            ops.cpu_release = ptr::null_mut();
         }
         let skel = skel.load()?;
 
@@ -281,7 +302,13 @@ impl Program {
 
     /// From now on every switch pays for a tracepoint, so this waits until a cgroup has a quota.
     pub fn watch_preemptions(&self) {
-        self.entry.get_or_init(|| attach_for_quotas(&self.skel.progs.trimtab_entry));
+        let (usual, other) = (&self.skel.progs.trimtab_entry, &self.skel.progs.trimtab_note);
+        self.entry.get_or_init(|| attach_for_quotas(if other.autoload() { other } else { usual }));
+    }
+
+    /// Whether that was called for, and failed.
+    pub fn misses_preemptions(&self) -> bool {
+        self.entry.get().is_some_and(Option::is_none)
     }
 
     /// Likewise every system call, so this waits until a task overruns its quota inside them.

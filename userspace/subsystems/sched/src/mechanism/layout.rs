@@ -1,8 +1,10 @@
 //! How the machine's CPUs are divided: among queues, and among the engines of an enclave.
 
+use std::cmp::Reverse;
+
 use trimtab_machinery::topology::{MAX_DOMAINS, Topology};
 use trimtab_policy::sched::Cpu;
-use trimtab_policy::{CpuSet, Patterns};
+use trimtab_policy::{CpuId, CpuSet, Patterns};
 
 use super::Territory;
 
@@ -32,6 +34,22 @@ pub fn for_queues(topology: &Topology) -> Topology {
         members.for_each(|cpu| cpu.domain = domain);
     }
     divided
+}
+
+/// The CPUs, fastest first, each with a capacity. Those within an eighth of a faster one count as equal
+/// to it, since makers rate the cores of one kind a little apart.
+pub fn by_speed(topology: &Topology) -> Vec<(CpuId, u32)> {
+    let mut cpus = topology.cpus.clone();
+    cpus.iter_mut().for_each(|cpu| _ = cpu.capacity.get_or_insert(1024));
+    cpus.sort_by_key(|cpu| Reverse(cpu.capacity));
+    let mut tier = None;
+    for cpu in &mut cpus {
+        tier = tier.filter(|tier| cpu.capacity >= Some(tier - tier / 8)).or(cpu.capacity);
+        cpu.capacity = tier;
+    }
+    // Packing starts at the end, where that puts the first core.
+    cpus.sort_by_key(|cpu| Reverse((cpu.capacity, cpu.node, cpu.domain, cpu.core, cpu.id)));
+    cpus.iter().map(|cpu| (cpu.id, cpu.capacity.unwrap_or_default())).collect()
 }
 
 /// What one engine decides for.
@@ -79,6 +97,15 @@ mod tests {
         assert_eq!(sizes(8, 4), [8, 8]);
         assert_eq!(sizes(10, 5), [6, 4, 6, 4]);
         assert_eq!(sizes(512, 256), [16; 64]);
+    }
+
+    #[test]
+    fn cores_that_are_nearly_as_fast_count_as_equal() {
+        let mut host = machine(2, 2);
+        let capacities = [446, 1024, 1000, 760];
+        host.cpus.iter_mut().zip(capacities).for_each(|(cpu, it)| cpu.capacity = Some(it));
+        let ranked: Vec<_> = by_speed(&host).iter().map(|(cpu, it)| (cpu.0, *it)).collect();
+        assert_eq!(ranked, [(2, 1024), (1, 1024), (3, 760), (0, 446)]);
     }
 
     #[test]

@@ -25,7 +25,8 @@ use zerocopy::IntoBytes;
 pub use enclave::{Enclave, Verdict};
 pub use hints::HintPages;
 pub use kernel::Exit;
-use kernel::{Kernel, Program};
+use kernel::Kernel;
+pub(crate) use kernel::Program;
 use rules::Rules;
 pub use session::Session;
 pub use stats::{ClassStats, Counters, EnclaveStats, GroupStats, Transactions};
@@ -34,7 +35,7 @@ pub use trimtab_machinery::Waits;
 use crate::abi::*;
 use trimtab_machinery::cgroups::{Cgroup, Watch};
 use trimtab_machinery::topology::Topology;
-use trimtab_machinery::{Doing, Result, lock};
+use trimtab_machinery::{Doing, Result, cpufreq, lock};
 
 /// The most enclaves, the top level among them.
 pub const MAX_ENCLAVES: usize = TT_MAX_ENCLAVES as usize;
@@ -286,6 +287,20 @@ impl Scheduler {
     /// Why the kernel has taken the scheduler off, if it has.
     pub fn exit(&self) -> Option<Exit> {
         self.program.exit()
+    }
+
+    /// What it does less well on this host than it should.
+    pub(crate) fn warnings(&self) -> Vec<String> {
+        let bounds_speed = |enclave: &Arc<Enclave>| {
+            let plan = enclave.in_force();
+            plan.least_speeds.iter().chain(&plan.most_speeds).any(|bound| *bound != 0)
+        };
+        let is_heeded = || cpufreq::governors().iter().eq(["schedutil"]);
+        let unheeded = (self.enclaves.iter().any(bounds_speed) && !is_heeded()).then_some(
+            "min_speed and max_speed hold only on CPUs whose cpufreq governor is schedutil",
+        );
+        let blind = self.program.misses_preemptions().then_some(kernel::NO_QUOTA_HOOK);
+        [unheeded, blind].into_iter().flatten().map(str::to_owned).collect()
     }
 
     /// The counters of every CPU.
