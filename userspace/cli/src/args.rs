@@ -75,7 +75,11 @@ pub enum Command {
         live: bool,
     },
     /// Say what this host supports, and how to get what it lacks
-    Doctor,
+    Doctor {
+        /// Take about a minute to make a report for a bug. It changes the scheduler for that time
+        #[arg(long)]
+        self_test: bool,
+    },
     /// List the policies, with their purposes and parameters
     Policies,
     /// Watch each subsystem, and CPU use by cgroup; q quits

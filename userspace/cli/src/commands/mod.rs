@@ -1,8 +1,11 @@
 //! The subcommands of `trimtab`. The short ones are here.
 
 mod compare;
+mod contest;
+mod exercises;
 mod loader;
 mod record;
+mod self_test;
 mod sudo;
 mod top;
 
@@ -68,7 +71,8 @@ pub fn run(matches: &ArgMatches, catalogue: Catalogue) -> Result<()> {
         Command::Reload => control::ask::<()>(&Request::Reload)
             .and_then(|()| report(json, &json!({ "reloaded": true }), || "reloaded".to_owned())),
         Command::Check { file, live } => check(&file, live, json, catalogue),
-        Command::Doctor => doctor(json),
+        Command::Doctor { self_test: false } => doctor(json),
+        Command::Doctor { self_test: true } => self_test::run(json, catalogue),
         Command::Policies => policies(json, catalogue),
         Command::Top { interval, once } => top::run(interval, once, json),
         Command::Why { cgroup } => why(cgroup, json),
