@@ -7,7 +7,7 @@ use crate::guest::{Process, wait_until};
 
 pub const REGION: &str = "/dev/shm/trimtab.link";
 
-/// An agent on the host's own CPUs. It is real-time, or it would wait for its own decisions.
+/// An agent on the host's own CPUs. It is real-time, so that it is as quick as a card's for every subsystem.
 pub fn agent() -> Process {
     Process::spawn(&format!("chrt --fifo 5 trimtab-agent --link file:{REGION} 2>/dev/null"))
 }

@@ -21,6 +21,9 @@ pub struct Args {
     pub nice: i32,
     #[arg(long)]
     pub realtime: bool,
+    /// Spends nearly all its time in the kernel, with migration disabled.
+    #[arg(long)]
+    pub anchored: bool,
     /// Sleeps this long after each burst.
     #[arg(long)]
     pub nap_us: Option<u64>,
@@ -55,6 +58,21 @@ extern "C" fn on_term(_: libc::c_int) {
     STOP.store(true, Relaxed);
 }
 
+/// The kernel runs seccomp filters with migration disabled. These add up an argument, and allow all.
+fn add_long_filters() {
+    let step = |code: u32, k| libc::sock_filter { code: code as u16, jt: 0, jf: 0, k };
+    let mut steps = vec![step(libc::BPF_LD | libc::BPF_ABS, 16)];
+    steps.resize(4000, step(libc::BPF_ALU | libc::BPF_ADD, 1));
+    steps.push(step(libc::BPF_RET, libc::SECCOMP_RET_ALLOW));
+    let filter = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    for _ in 0..7 {
+        // SAFETY: the filter and its steps outlive the call, which copies them.
+        let status =
+            unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &filter) };
+        assert_eq!(status, 0, "a seccomp filter");
+    }
+}
+
 /// Returns the longest gap, their sum and their count.
 fn spin(args: &Args, work: Work, hints: Option<&Hints>, all_made: &Barrier) -> [u64; 3] {
     rustix::thread::set_name(&std::ffi::CString::new(args.name.as_str()).expect("a name"))
@@ -79,9 +97,16 @@ fn spin(args: &Args, work: Work, hints: Option<&Hints>, all_made: &Barrier) -> [
         become_realtime();
     }
 
+    if args.anchored {
+        add_long_filters();
+    }
+
     let (mut last, mut gaps) = (now(), [0; 3]);
     while !STOP.load(Relaxed) {
-        work.run(args.burst_us * 1000);
+        match args.anchored {
+            true => _ = rustix::process::getppid(),
+            false => work.run(args.burst_us * 1000),
+        }
         CPUS.fetch_or(1 << (sched_getcpu() % 64), Relaxed);
         let gap = now() - last;
         gaps = [gaps[0].max(gap), gaps[1] + gap, gaps[2] + 1];

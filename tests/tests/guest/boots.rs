@@ -42,7 +42,7 @@ boots! {
     /// For bounds in microseconds.
     ONE: [("6.18", MAIN)], [EXACT, QUICK];
     /// For what users get from the kernel's own scheduler.
-    MANNERS: [("6.18", MAIN), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
+    MANNERS: [("6.18", MAIN), ("6.12-ext", "lts"), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
     /// For limits.
     BUDGETS: [("6.18", MAIN)], [EXACT, QUICK];
     /// For shaping and wake-ups.
@@ -52,16 +52,16 @@ boots! {
     /// With a second node that has no CPU.
     TIERED: [("6.18", MAIN)], [EXACT, QUICK, SMALL_NODE];
     /// The same, for each subsystem's main job.
-    KERNELS: [("6.18", MAIN), ("6.12", "kernels"), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK, SMALL_NODE];
+    KERNELS: [("6.18", MAIN), ("6.18-arm64", "arm64"), ("6.12", "kernels"), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK, SMALL_NODE];
     /// With a device that interrupts.
     TWO: [("6.18", MAIN)], [COUNTED, QUICK, "--cpus 2 --device virtio-rng-pci,max-bytes=64,period=10"];
     /// For what the kernels do differently with cgroups.
-    CGROUPS: [("6.18", MAIN), ("6.16", "kernels"), ("newest", "kernels")], [COUNTED, QUICK, "--cpus 2"];
+    CGROUPS: [("6.18", MAIN), ("6.12-ext", "lts"), ("6.16", "kernels"), ("newest", "kernels")], [COUNTED, QUICK, "--cpus 2"];
     FOUR: [("6.18", MAIN)], [COUNTED, QUICK, "--cpus 4"];
     /// The same, for the faults that other schedulers' users have hit.
     FAULTS: [("6.18", "faults")], [COUNTED, QUICK, "--cpus 4"];
     /// The same on the other kernels.
-    FOUR_MORE: [("6.16", "kernels"), ("newest", "kernels")], [COUNTED, QUICK, "--cpus 4"];
+    FOUR_MORE: [("6.12-ext", "lts"), ("6.18-arm64", "arm64"), ("6.16", "kernels"), ("newest", "kernels")], [COUNTED, QUICK, "--cpus 4"];
     /// Two NUMA nodes, each a socket with one core of two CPUs.
     NUMA: [("6.18", "topology")], [COUNTED, QUICK, "--cpus 4,sockets=2,threads=2 --node 1G,cpus=0-1 --node 1G,cpus=2-3"];
     /// Every kernel with sched_ext, at its defaults.
@@ -74,6 +74,15 @@ boots! {
     /// Two sockets of two CPUs, each of which has a whole instruction a nanosecond.
     LOCKSTEP: [("6.18", "lockstep")], ["--lockstep", QUICK, "--cpus 4,sockets=2"];
     LARGE: [("6.18", "topology")], [COUNTED, QUICK, "--cpus 2,maxcpus=512,sockets=256,cores=2"];
+    /// With three frequencies.
+    PSTATES: [("6.18", "hosts")], [COUNTED, QUICK, "--cpus 4 --pstates"];
+    /// Two little cores and two big ones.
+    BIG_LITTLE: [("6.18-arm64", "arm64")], ["--icount --instruction-ns 4 --cpus 4 --capacities 446,446,1024,1024"];
+    /// With a CPU that may stop its tick, and a kernel that can be preempted anywhere.
+    NOHZ_FULL: [("6.18", "hosts"), ("6.12-ext", "lts"), ("newest", "hosts")], [COUNTED, QUICK, "--cpus 2 --append nohz_full=1 --append preempt=full"];
+    /// For a kernel that lacks hooks. Its tests alter the modules.
+    HOOKLESS: [("6.18", "hosts")], [EXACT, QUICK];
+    PREEMPT_RT: [("6.18-rt", "hosts")], [COUNTED, QUICK];
     SYSTEMD: [("6.18", "packages")], [COUNTED, QUICK, "--cpus 2 --systemd"], "packages";
     LOADER: [("6.18", "loader")], [COUNTED, QUICK, "--cpus 2 --systemd"], "packages loader";
     CARGO: [("6.18", "cargo")], [COUNTED, QUICK, "--cpus 2"], "cargo";

@@ -11,6 +11,7 @@ mod enclaves;
 mod engine;
 mod faults;
 mod harness;
+mod hosts;
 mod large;
 mod limits;
 mod lockstep;

@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use trimtab_tests::cgroup::Cgroup;
 use trimtab_tests::daemon::{Daemon, sched};
-use trimtab_tests::guest::{Process, sh, wait_until, write};
+use trimtab_tests::guest::{AS_NOBODY, Process, sh, wait_until, write};
 use trimtab_tests::load::spin::Report;
 use trimtab_tests::memtier::Zram;
 use trimtab_tests::offload::{REGION, agent, await_engines, status};
@@ -56,6 +56,28 @@ fn the_host_covers_for_an_agent_that_dies_or_hangs_and_a_new_one_takes_control_b
     decided("local");
     // The clock counts instructions, so this shows that BPF covered and did not wait for the link.
     assert!(task.finish::<Report>().longest_gap_ms < 100.0);
+    daemon.finish();
+}
+
+#[test(ONE)]
+fn an_agent_on_the_hosts_own_cpus_is_run_first_or_status_says_why_not() {
+    let daemon = Daemon::with_config(&link(&sched("fifo", "")));
+    let _load = [spin("--threads 4 --burst-us 500"), spin("--threads 2 --nap-us 2000")];
+    let line = format!("trimtab-agent --link file:{REGION} 2>/dev/null");
+    let agent = Process::spawn(&line);
+    await_engines("remote");
+    let decisions = || status()["link"]["decisions"].as_u64().unwrap();
+    let (fallbacks, before) = (daemon.count("/fallbacks"), decisions());
+    daemon.await_count("/transactions/committed", 500);
+    assert_eq!(daemon.count("/fallbacks"), fallbacks);
+    assert!(decisions() > before + 400);
+    drop(agent);
+
+    sh(&format!("chmod 666 {REGION}")).ok();
+    let _stranger = Process::spawn(&format!("{AS_NOBODY} {line}"));
+    wait_until("a warning", || {
+        status()["link"]["warnings"].to_string().contains("is not run first")
+    });
     daemon.finish();
 }
 

@@ -15,7 +15,7 @@ fn doctor_and_run_name_what_is_missing_and_the_remedy() {
         serde_json::from_str::<Value>(&sh("trimtab doctor --json").out).unwrap()["ready"],
         false
     );
-    sh("trimtab run").refused("has no sched_ext").refused("6.16 or newer");
+    sh("trimtab run").refused("has no sched_ext").refused("6.12 or newer");
     sh("scx_trimtab").refused("has no sched_ext");
     sh(&format!("{AS_NOBODY} trimtab run")).refused("sudo").refused("has no sched_ext");
     sh("unshare -m sh -c 'mount -t tmpfs none /sys/kernel/btf && trimtab run'")

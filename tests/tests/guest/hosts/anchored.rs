@@ -1,0 +1,27 @@
+//! Tasks that are preempted with migration disabled.
+
+use trimtab_tests::cgroup::Cgroup;
+use trimtab_tests::daemon::Daemon;
+use trimtab_tests::guest::rates;
+
+use crate::assert_near;
+
+#[test(NOHZ_FULL)]
+fn a_task_with_migration_disabled_keeps_to_its_quota_and_its_class() {
+    let (service, bulk) = (Cgroup::new("service"), Cgroup::new("bulk").with("cpu.weight", "1"));
+    let daemon = Daemon::start("fair");
+    let anchored = bulk.spin("--anchored --threads 2");
+    bulk.set("cpu.max", "20000 100000");
+    anchored.await_cpu_time(0.1);
+    assert_near("use under a quota", rates(2.0, || [bulk.usage()])[0], 0.2, 0.03);
+
+    bulk.set("cpu.max", "max");
+    let hogs = service.spin("--threads 2 --burst-us 1000");
+    for policy in ["slo latency=service batch=bulk", "fifo"] {
+        daemon.swap(policy).ok();
+        hogs.await_cpu_time(1.0);
+        let [used] = rates(1.0, || [bulk.usage()]);
+        assert!(used < 0.1, "{used} CPUs under {policy}");
+    }
+    daemon.finish();
+}
