@@ -5,7 +5,7 @@ data:
   trimtab.toml: |
     [limits]
 
-    # For pods' latency classes, on Linux 6.16 or newer:
+    # For pods' latency classes, on nodes with sched_ext:
     # [sched]
     # policy = "slo"
 ---
