@@ -70,16 +70,12 @@ __noinline int watch_lone(u32 cpu, u64 now)
 	struct cpu_state *c = cpu_at(cpu);
 	struct tt_group *g = group_at(c->group);
 	u64 ran = time_delta(now, c->charged_at + c->prepaid);
-	bool awaited;
 
 	if (!c->lone || !g || !settings)
 		return 0;
 	c->prepaid += ran;
 	bill(cpu, c->group, c->class, ran);
-	bpf_rcu_read_lock();
-	awaited = is_awaited(cpu, now);
-	bpf_rcu_read_unlock();
-	if (awaited || g->cap || c->generation != settings->generation)
+	if (is_awaited(cpu, now) || g->cap || c->generation != settings->generation)
 		scx_bpf_kick_cpu(cpu, SCX_KICK_PREEMPT);
 	return 0;
 }

@@ -51,17 +51,20 @@ __noinline bool check_lease(u32 enclave, u64 now)
 __noinline bool has_overdue(u32 queue, u32 cpu, u64 before)
 {
 	struct task_struct *p;
+	bool found = false;
 	u32 seen = 0;
 
+	/* The verifier takes the periodic pass, which calls this too, for code that may sleep. */
+	bpf_rcu_read_lock();
 	bpf_for_each(scx_dsq, p, queue, 0) {
 		struct task_state *t = task_of(p);
 
-		if (t && time_before(t->queued_at, before) && may_run_on(p, cpu))
-			return true;
-		if (++seen >= 256)
+		found = t && time_before(t->queued_at, before) && may_run_on(p, cpu);
+		if (found || ++seen >= 256)
 			break;
 	}
-	return false;
+	bpf_rcu_read_unlock();
+	return found;
 }
 
 /*
