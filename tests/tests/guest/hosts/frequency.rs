@@ -33,10 +33,9 @@ fn states() -> [f64; 3] {
 fn states_under_each_load(governor: &str) -> [[f64; 3]; 4] {
     govern(governor);
     LOADS.map(|(_, load)| {
-        let hog = spin("--cpus 1 --burst-us 1000");
-        hog.await_cpu_time(0.2);
+        // It times its work as it starts, and counted CPUs are slower while another is busy.
         let _task = spin(&format!("--cpus 1 {load}"));
-        drop(hog);
+        spin("--cpus 1 --burst-us 1000").await_cpu_time(0.2);
         states();
         states()
     })
