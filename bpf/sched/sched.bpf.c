@@ -259,7 +259,7 @@ __noinline bool keep(struct task_struct *p __arg_trusted, struct task_state *t _
 	c->claimed = false;
 	if (!s->mid_slice) {
 		t->committed = false;
-		begin_slice(p, t, c, s->cpu, s->now);
+		begin_slice(p, t, c, s->cpu, s->now, false);
 	} else if (unlikely(t->capped) && !t->rescued) {
 		u64 most = quota_slice(p, t);
 
@@ -349,7 +349,7 @@ void BPF_STRUCT_OPS(trimtab_running, struct task_struct *p)
 	if (t->queued_at && !t->own && !(p->flags & (PF_KTHREAD | PF_EXITING)))
 		count_dispatch(t, cpu, now);
 	t->queued_at = 0;
-	begin_slice(p, t, c, cpu, now);
+	begin_slice(p, t, c, cpu, now, is_on_cpu(p));
 	waker_starts(c, t, cpu, now);
 	c->starts++;
 	if (is_nohz_full(cpu))

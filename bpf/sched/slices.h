@@ -95,9 +95,13 @@ static __always_inline u64 quota_slice(struct task_struct *p, struct task_state 
 	return MAX(left, BOUNCE_SLICE);
 }
 
-/* Starts a slice for the task that is on the CPU, or about to be. */
+/*
+ * Starts a slice for the task that is on the CPU, or about to be. With resumed, the kernel stopped
+ * it only to change it, which earns no time. Some kernels do so each time they try to preempt a
+ * task that has migration disabled.
+ */
 static __always_inline void begin_slice(struct task_struct *p, struct task_state *t,
-					struct cpu_state *c, u32 cpu, u64 now)
+					struct cpu_state *c, u32 cpu, u64 now, bool resumed)
 {
 	u32 shard_id = shard_index(domain_of(cpu), t->enclave);
 	struct shard *shard = shard_at(shard_id);
@@ -135,6 +139,8 @@ static __always_inline void begin_slice(struct task_struct *p, struct task_state
 			timed = true;
 		}
 	}
+	if (unlikely(resumed))
+		slice = MIN(slice, time_delta(c->slice_end, now));
 	t->slice = 0;
 	t->follows = false;
 

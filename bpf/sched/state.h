@@ -496,11 +496,23 @@ static __always_inline struct task_struct *untrusted(struct task_struct *p)
 	return bpf_core_cast(p, struct task_struct);
 }
 
-/* In migrate_disable(). The task that runs a BPF program is so once, for that program's sake. */
+/* False in running() after a real switch. The field's size differs between kernels. */
+static __always_inline bool is_on_cpu(struct task_struct *p)
+{
+	u64 offset = bpf_core_field_offset(p->on_cpu);
+
+	barrier_var(offset);
+	return *((u8 *)p + offset);
+}
+
+/* Most kernels disable migration for the task that runs a BPF program. The sweep finds out. */
+bool calls_may_migrate;
+
+/* In migrate_disable(), other than for our own sake. */
 static __always_inline bool is_anchored(struct task_struct *p)
 {
 	return unlikely(p->migration_disabled) &&
-	       (p->migration_disabled > 1 || p != bpf_get_current_task_btf());
+	       (p->migration_disabled > !calls_may_migrate || p != bpf_get_current_task_btf());
 }
 
 static __always_inline bool may_run_on(struct task_struct *p, u32 cpu)

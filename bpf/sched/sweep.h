@@ -209,6 +209,8 @@ __noinline int sweep_domain(u32 cpu, u32 index, u64 now)
 
 	if (!settings)
 		return 0;
+	if (!calls_may_migrate && !bpf_get_current_task_btf()->migration_disabled)
+		calls_may_migrate = true;
 	at = LOAD(domain->sweep_at);
 	due = !time_before(now, at);
 	domain->shifts_seen = chores.shifts;
