@@ -10,6 +10,13 @@ params! {
         slice: Span = Span::millis(3) => SLICE_RANGE,
         /// Whether a task that wakes with credit takes the CPU at once.
         preempt: bool = true,
+    }
+}
+
+params! {
+    /// The further settings of [`Paced`].
+    #[non_exhaustive]
+    pub struct Pace {
         /// Whether work keeps to the fewest CPUs, little ones first, so that the others can sleep.
         pack: bool = false,
         /// The least frequency for a busy CPU, in percent of its highest. It needs schedutil.
@@ -21,6 +28,14 @@ params! {
 
 /// Weighted virtual time.
 pub struct Fair(Params);
+
+impl Fair {
+    fn class(&self) -> Class {
+        let mut class = Class::new("fair", Order::VirtualTime, self.0.slice);
+        class.preempts_own = self.0.preempt;
+        class
+    }
+}
 
 impl Policy for Fair {
     type Subsystem = Sched;
@@ -34,9 +49,29 @@ impl Policy for Fair {
 
     fn event(&mut self, _now: Time, event: &Event, out: &mut Decisions<Sched>) {
         if let Event::Start(_) = event {
-            let mut class = Class::new("fair", Order::VirtualTime, self.0.slice);
-            (class.preempts_own, class.packs) = (self.0.preempt, self.0.pack);
-            out.plan(Plan::new([class.speed(self.0.min_speed..=self.0.max_speed)]));
+            out.plan(Plan::new([self.class()]));
+        }
+    }
+}
+
+/// [`Fair`] with a say in the CPUs' frequency, which is what the name `fair` runs.
+pub struct Paced(Fair, Pace);
+
+impl Policy for Paced {
+    type Subsystem = Sched;
+    type Params = (Params, Pace);
+    const NAME: &str = Fair::NAME;
+    const PURPOSE: &str = Fair::PURPOSE;
+
+    fn new((params, pace): Self::Params, _seed: u64) -> Self {
+        Self(Fair(params), pace)
+    }
+
+    fn event(&mut self, _now: Time, event: &Event, out: &mut Decisions<Sched>) {
+        if let Event::Start(_) = event {
+            let mut class = self.0.class().speed(self.1.min_speed..=self.1.max_speed);
+            class.packs = self.1.pack;
+            out.plan(Plan::new([class]));
         }
     }
 }

@@ -13,7 +13,7 @@ use trimtab_policy::{Entry, sched::Sched};
 
 /// Every policy here. The first is the default.
 pub const CATALOGUE: &[Entry<Sched>] = &[
-    Entry::of::<fair::Fair>(),
+    Entry::of::<fair::Paced>(),
     Entry::of::<fifo::Fifo>(),
     Entry::of::<shinjuku::Shinjuku>(),
     Entry::of::<slo::Slo>(),

@@ -85,6 +85,17 @@ pub trait Params: Default {
     }
 }
 
+/// Two sets as one. That adds to a set which cannot gain fields, because programs build it by hand.
+impl<A: Params, B: Params> Params for (A, B) {
+    fn describe(&self) -> Vec<Param> {
+        self.0.describe().into_iter().chain(self.1.describe()).collect()
+    }
+
+    fn set(&mut self, key: &str, value: &Value) -> Result<bool, ParamError> {
+        Ok(self.0.set(key, value)? || self.1.set(key, value)?)
+    }
+}
+
 impl Params for () {
     fn describe(&self) -> Vec<Param> {
         Vec::new()
