@@ -56,6 +56,10 @@ fn a_lone_task_has_no_tick_until_it_has_company_or_a_quota() {
         is_tickless(policy);
     }
     daemon.swap("fair").ok();
+    // A quota that it cannot use up only brings the tick back.
+    group.set("cpu.max", "200000 100000");
+    wait_until("the tick", || interrupts::<2>(0.2)[1] > 100.0);
+    println!("with a loose quota: {:.0} timer interrupts a second", interrupts::<2>(1.0)[1]);
     group.set("cpu.max", "20000 100000");
     wait_until("the quota", || rates(0.2, || [group.usage()])[0] < 0.5);
     assert_near("use under a quota", rates(1.0, || [group.usage()])[0], 0.2, 0.03);
