@@ -95,11 +95,13 @@ pub fn curve() {
         "Wave's mix: short p99 in µs by load, instruction-counted",
         &["Scheduler", "10%", "30%", "50%", "70%", "80%", "90%"],
     );
-    let mut data = String::new();
+    let (mut data, mut all) = (String::new(), Vec::new());
     for scheduler in field(&["fair", "shinjuku", SLO]) {
-        let tails = under(scheduler, || {
-            LOADS.map(|load| mix(scheduler, &format!("--load 0.{load} --seconds 2")).short.p99)
+        let reports = under(scheduler, || {
+            LOADS.map(|load| mix(scheduler, &format!("--load 0.{load} --seconds 2")))
         });
+        let tails = reports.as_ref().map(|reports| reports.each_ref().map(|it| it.short.p99));
+        all.push((label(scheduler), reports));
         table.row(
             label(scheduler),
             tails.map(|tails| tails.map(|p99| format!("{p99:.0}")).to_vec()),
@@ -113,6 +115,13 @@ pub fn curve() {
         let _ = write!(data, "load \"{}\"\n{points}\n\n", label(scheduler));
     }
     guest::write("/host/out/curve.dat", &data);
+
+    let heading = ["Scheduler", "70%: p50", "p99", "80%: p50", "p99", "90%: p50", "p99"];
+    let table = Table::new("The long requests of those runs, in ms", &heading);
+    for (scheduler, reports) in all {
+        let long = |report: &Report| tails(report).into_iter().skip(1);
+        table.row(scheduler, reports.map(|reports| reports[3..].iter().flat_map(long).collect()));
+    }
 }
 
 pub fn memcached() {
