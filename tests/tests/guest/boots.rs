@@ -80,6 +80,8 @@ boots! {
     BIG_LITTLE: [("6.18-arm64", "arm64")], ["--icount --instruction-ns 4 --cpus 4 --capacities 446,446,1024,1024"];
     /// With a CPU that may stop its tick, and a kernel that can be preempted anywhere.
     NOHZ_FULL: [("6.18", "hosts"), ("6.12-ext", "lts"), ("newest", "hosts")], [COUNTED, QUICK, "--cpus 2 --append nohz_full=1 --append preempt=full"];
+    /// In which nothing else has run.
+    AT_REST: [("6.18", "hosts")], [COUNTED, QUICK, "--cpus 2"];
     /// For a kernel that lacks hooks. Its tests alter the modules.
     HOOKLESS: [("6.18", "hosts")], [EXACT, QUICK];
     PREEMPT_RT: [("6.18-rt", "hosts")], [COUNTED, QUICK];

@@ -16,7 +16,7 @@ fn interrupts<const N: usize>(seconds: f64) -> [f64; N] {
     })
 }
 
-#[test(TWO)]
+#[test(AT_REST)]
 fn an_idle_host_is_left_to_sleep() {
     // Its sampling speeds up and slows down by itself.
     let was = std::fs::read_to_string(DAMON_STAT);
