@@ -23,6 +23,7 @@ use_rust_for() {
 # Unpacks the arm64 libraries of this machine's Debian release: together, and each by itself with
 # its control files, which is how dpkg-shlibdeps reads them.
 fetch_libraries() (
+	# shellcheck disable=SC2034 # private_apt reads it.
 	architecture=arm64 work=$(mktemp -d "$CACHE/.libraries.XXXXXX")
 	trap 'rm -rf "$work"' EXIT
 	cd "$work" || exit

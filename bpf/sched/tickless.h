@@ -40,8 +40,7 @@ __noinline int time_slice(struct task_struct *p __arg_trusted, struct task_state
 {
 	struct cpu_state *c = cpu_at(cpu);
 
-	/* A task that is being preempted can be stopped and started on the way; see begin_slice().
-	 */
+	/* A task can be stopped and started while it is being preempted; see begin_slice(). */
 	if (switched && is_on_cpu(p) && !p->scx.slice) {
 		c->tickless = false;
 		return 0;
