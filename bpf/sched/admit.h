@@ -156,10 +156,15 @@ __noinline int send_to_queue(struct task_struct *p __arg_trusted,
 	count_waiting(r->queue, &t->stake, 1);
 	STORE(t->ticket, next_ticket(t->ticket, r->queue));
 	scx_bpf_dsq_insert_vtime(p, r->queue, TICK_SLICE + t->class, queue_key(t, r), 0);
-	need_pass(r->now);
 	if (unlikely(r->queue >= HELD_QUEUES)) {
 		COUNT(throttled);
-		return 0;
+		return forbid_rest(r->now);
+	}
+	if (unlikely(chores.rest != AWAKE)) {
+		if (r->lane == OWN_LANE)
+			need_pass(r->now);
+		else
+			forbid_rest(r->now);
 	}
 	end_solitude(r->cpu, r->now);
 	if (unlikely(r->lane == SPARE_LANE))

@@ -303,6 +303,7 @@ static int run_pass(void *map, u32 *key, struct timer_slot *alarm)
 	pass.rules_revision = settings->rules_revision;
 	pass.busy = pass.needed = false;
 	STORE(chores.rest, AWAKE);
+	STORE(rest.forbidden, 0);
 	pass.nr_kept = 0;
 
 	bpf_repeat(TT_MAX_GROUPS) {

@@ -23,6 +23,7 @@ struct {
 	u64 roused_at;
 	u64 work;
 	u32 wakes;
+	u32 forbidden; /* until the next pass */
 } rest;
 
 static __always_inline void schedule_pass(u64 delay)
@@ -52,6 +53,23 @@ static __always_inline void need_pass(u64 now)
 		rouse(now);
 }
 
+static __always_inline void rest_until_due(u64 now)
+{
+	schedule_pass(rest.until - now);
+	/* Pairs with forbid_rest(): either we see its flag, or it sees this. */
+	__sync_lock_test_and_set(&chores.rest, RESTING);
+	if (LOAD(rest.forbidden))
+		rouse(now);
+}
+
+/* For a task that may wait while every CPU idles, so that only a pass would come for it. */
+__noinline int forbid_rest(u64 now)
+{
+	__sync_lock_test_and_set(&rest.forbidden, 1);
+	need_pass(now);
+	return 0;
+}
+
 /* For a CPU that is about to idle while the pass is roused. */
 __noinline int rest_again(u32 cpu, u64 now)
 {
@@ -59,14 +77,12 @@ __noinline int rest_again(u32 cpu, u64 now)
 	u32 nr_idle = bpf_cpumask_weight(idle) + !bpf_cpumask_test_cpu(cpu, idle);
 
 	scx_bpf_put_idle_cpumask(idle);
-	if (nr_idle < nr_online || is_nohz_full(cpu) ||
+	if (nr_idle < nr_online || is_nohz_full(cpu) || LOAD(rest.forbidden) ||
 	    __sync_val_compare_and_swap(&chores.rest, ROUSED, AWAKE) != ROUSED)
 		return 0;
 	rest.work += time_delta(now, rest.roused_at);
-	if (++rest.wakes > REST_WAKES || rest.work > REST_WORK || !time_before(now, rest.until))
-		return 0;
-	schedule_pass(rest.until - now);
-	STORE(chores.rest, RESTING);
+	if (++rest.wakes <= REST_WAKES && rest.work <= REST_WORK && time_before(now, rest.until))
+		rest_until_due(now);
 	return 0;
 }
 
@@ -74,6 +90,5 @@ static __always_inline void begin_rest(u64 now)
 {
 	rest.until = now + REST_PERIOD;
 	rest.work = rest.wakes = 0;
-	schedule_pass(REST_PERIOD);
-	STORE(chores.rest, RESTING);
+	rest_until_due(now);
 }

@@ -3,6 +3,7 @@
 use trimtab_tests::cgroup::Cgroup;
 use trimtab_tests::daemon::{Daemon, sched};
 use trimtab_tests::guest::{Process, rates, read, wait_until};
+use trimtab_tests::load::spin::Report;
 use trimtab_tests::memtier::DAMON_STAT;
 
 use crate::{assert_near, spin};
@@ -65,5 +66,18 @@ fn a_lone_task_has_no_tick_until_it_has_company_or_a_quota() {
     assert_near("use under a quota", rates(1.0, || [group.usage()])[0], 0.2, 0.03);
     group.set("cpu.max", "max");
     is_tickless("with the quota lifted");
+    daemon.finish();
+}
+
+#[test(ONE)]
+fn a_task_that_runs_out_of_quota_on_an_idle_host_goes_on_in_the_next_period() {
+    let group = Cgroup::new("small").with("cpu.max", "2000 20000");
+    let daemon = Daemon::shared(&sched("fair", ""));
+    // Each nap is long enough for the scheduler to rest, and each burst needs three periods.
+    let task = group.spin("--nap-us 2300000 --burst-us 5000");
+    assert!(rates(12.0, || [task.cpu_time()])[0] * 12.0 > 0.01);
+    let longest = task.finish::<Report>().longest_gap_ms;
+    println!("the longest burst took {longest:.0} ms");
+    assert!(longest < 100.0);
     daemon.finish();
 }
