@@ -261,6 +261,23 @@ __noinline int prod(u32 cpu)
 	return 0;
 }
 
+/*
+ * A CPU that is coming online can be left idle with its hotplug thread queued. The kernel queues
+ * that thread itself and tells us nothing, so only a look from here ends the wait.
+ */
+__noinline int prod_newcomers(void)
+{
+	const struct cpumask *online = scx_bpf_get_online_cpumask();
+	u32 cpu;
+
+	bpf_for(cpu, 0, bpf_cpumask_weight(online) > nr_online ? scx_bpf_nr_cpu_ids() : 0) {
+		if (bpf_cpumask_test_cpu(cpu, online) && !places[BOUNDED(cpu, TT_MAX_CPUS)].online)
+			scx_bpf_kick_cpu(cpu, 0);
+	}
+	scx_bpf_put_cpumask(online);
+	return 0;
+}
+
 /* Any CPU can release held tasks. A busy one gets to it at its next tick. */
 __noinline int summon_for_chores(void)
 {
@@ -335,6 +352,7 @@ static int run_pass(void *map, u32 *key, struct timer_slot *alarm)
 		pass.needed |= check_lease(i, now);
 	bpf_for(i, 0, nr_cpus)
 		prod(i);
+	prod_newcomers();
 	if (chores.releases_due)
 		summon_for_chores();
 
