@@ -23,6 +23,9 @@ fn a_long_running_task_leaves_a_little_core_when_a_big_one_is_free() {
     sh(&format!("taskset -p f {}", third.threads()[1])).ok();
     third.await_cpu_time(0.1);
     let stays = trimtab_tests::trace::stays_during(|| {
+        // Only a stay that begins in the trace is in it.
+        sh("taskset -c 2 true").ok();
+        first.await_cpu_time(0.02);
         drop(first);
         third.await_cpu_time(0.2);
         // A stay is in the trace once it has ended.
@@ -31,7 +34,7 @@ fn a_long_running_task_leaves_a_little_core_when_a_big_one_is_free() {
     });
     let ends =
         stays.iter().filter(|stay| stay.name == "spinner" && stay.cpu == 2).map(|stay| stay.to);
-    let freed = ends.fold(0.0, f64::max);
+    let freed = ends.reduce(f64::max).expect("the first task's stay");
     let arrivals =
         stays.iter().filter(|stay| stay.name == "third" && stay.cpu == 2 && stay.to > freed);
     let delay = arrivals.map(|stay| stay.from - freed).fold(f64::MAX, f64::min);
