@@ -18,7 +18,7 @@ fn us(count: u64) -> Span {
 fn fair_shares_by_weight_and_lets_a_sleeper_in_at_once() {
     // Released programs may name every field, so this struct can gain none.
     let params = fair::Params { slice: Span::millis(3), preempt: true };
-    let mut bench = Bench::new::<fair::Paced>((params, Default::default()), 1, 1);
+    let mut bench = Bench::new::<fair::Fair>(params, 1, 1);
     let [heavy, light] = [300, 100].map(|weight| bench.add(Job::new(FOR_EVER).weight(weight)));
     let sleeper = bench.add(Job::new(us(100)).after(us(50_500)));
     bench.run(ms(400));
