@@ -19,13 +19,13 @@ fn a_task_with_migration_disabled_keeps_to_its_quota_and_its_class() {
 
     bulk.set("cpu.max", "max");
     // The class is tried beside the root's tasks, which no weight can put behind it. A weight
-    // holds only to within the lag and a periodic pass on each CPU, which are 50 ms each.
-    for (policy, rival, most) in [("slo batch=bulk", None, 0.02), ("fifo", Some(&service), 0.17)] {
+    // is paid out in bursts, so the window is long.
+    for (policy, rival, most) in [("slo batch=bulk", None, 0.02), ("fifo", Some(&service), 0.1)] {
         daemon.swap(policy).ok();
         let busy = "--threads 2 --burst-us 1000";
         let hogs = rival.map_or_else(|| spin(busy), |group| group.spin(busy));
         hogs.await_cpu_time(1.0);
-        let [used] = rates(1.0, || [bulk.usage()]);
+        let [used] = rates(3.0, || [bulk.usage()]);
         println!("{used:.3} CPUs under {policy}");
         assert!(used < most);
     }
