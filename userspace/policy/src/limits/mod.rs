@@ -4,11 +4,13 @@
 //! ceiling and to the budget, which it splits fairly when the wishes come to more. A wish stands
 //! until the next, so one that does not fit is granted as room appears.
 
+mod bench;
 mod split;
 
 use serde::{Deserialize, Serialize};
 
 use crate::{Bytes, Cpus, Decisions, Nested, Span, Subsystem};
+pub use bench::{Bench, Load, Outcome};
 pub use split::Split;
 
 /// CPU quotas and memory limits.

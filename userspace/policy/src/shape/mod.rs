@@ -3,9 +3,12 @@
 //! Everything is a share of a resource's capacity, where 1.0 is all of it. The host turns operations
 //! and bytes into shares by the resource's profile, and back again, so a policy meets no units.
 
+mod bench;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{Decisions, Nested, Subsystem};
+pub use bench::{Bench, Load, Outcome};
 
 /// Rates on disks and interfaces.
 #[derive(Debug, Clone, Copy)]
@@ -21,7 +24,7 @@ impl Subsystem for Shape {
         Nested::of::<Class>(),
         Nested::of::<Allowance>(),
     ];
-    const VERSION_1: &str = include_str!("version-1/shape.json");
+    const VERSION_1: &str = include_str!("../version-1/shape.json");
 }
 
 /// A disk or an interface.

@@ -3,9 +3,12 @@
 //! No wake-up can wait for a policy, so a policy speaks ahead, in a [`Plan`]. It hears what each
 //! queue has done about ten times a second, and may move interrupts.
 
+mod bench;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{CpuId, CpuSet, Decisions, Nested, Patterns, Span, Subsystem};
+pub use bench::{Bench, Load, Outcome};
 
 /// Wake-ups by RDMA completions.
 #[derive(Debug, Clone, Copy)]
@@ -16,7 +19,7 @@ impl Subsystem for Wake {
     type Event = Event;
     type Decision = Decision;
     const ENUMS: &[Nested] = &[Nested::of::<Refusal>(), Nested::of::<Source>()];
-    const VERSION_1: &str = include_str!("version-1/wake.json");
+    const VERSION_1: &str = include_str!("../version-1/wake.json");
 }
 
 /// A queue, or another source of wake-ups.

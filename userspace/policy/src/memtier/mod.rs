@@ -3,11 +3,14 @@
 //! A process's address space is cut into batches, which are watched and moved whole. A segment is 64
 //! neighbouring batches, so that one word can speak of any of them.
 
+mod bench;
+
 use std::ops;
 
 use serde::{Deserialize, Serialize};
 
 use crate::{Bytes, Decisions, Nested, Span, Subsystem};
+pub use bench::{Bench, Load, Outcome, Target, Tier};
 
 /// Memory tiering.
 #[derive(Debug, Clone, Copy)]
@@ -18,7 +21,7 @@ impl Subsystem for Memtier {
     type Event = Event;
     type Decision = Decision;
     const ENUMS: &[Nested] = &[Nested::of::<Refusal>()];
-    const VERSION_1: &str = include_str!("version-1/memtier.json");
+    const VERSION_1: &str = include_str!("../version-1/memtier.json");
 }
 
 /// A target, by its place in the config.
