@@ -1,63 +1,83 @@
-//! The wake policies on a virtual clock.
+//! The wake policies on their bench.
 
-use trimtab_policies::WAKE;
-use trimtab_policy::wake::{Activity, Decision, Event, Irq, QueueId, Refusal, Source, Wake};
-use trimtab_policy::{CpuId, Decisions, Instance, Span, Time};
+use trimtab_policies::boost::{self, Boost};
+use trimtab_policies::poll::{self, Poll};
+use trimtab_policy::wake::{Bench, Decision, Irq, Load, Refusal, Wake};
+use trimtab_policy::{CpuId, Params, Policy, Span};
 
-struct Bench(Box<dyn Instance<Wake>>, Time);
+const TICK: Span = Span::millis(100);
+const IRQ: Irq = Irq(40);
 
-impl Bench {
-    fn new(name: &str, params: &str) -> Self {
-        let entry = WAKE.iter().find(|entry| entry.name == name).unwrap();
-        Self(entry.build(&params.parse().unwrap(), 0).unwrap(), Time(0))
-    }
-
-    fn ticks(&mut self, count: usize, events: &[Event]) -> Vec<Decision> {
-        let mut out = Decisions::default();
-        for _ in 0..count {
-            self.1 = self.1 + Span::millis(100);
-            self.0.step(self.1, events, &mut out);
-        }
-        out.items().to_vec()
-    }
+/// Briefs a policy on four CPUs. It must answer with one plan that the host takes.
+fn start<P: Policy<Subsystem = Wake>>(params: P::Params) -> Bench {
+    let mut bench = Bench::new::<P>(params, 4);
+    bench.run(Span::ZERO);
+    assert_eq!(bench.said(), [Decision::Plan(bench.plan().clone().into())]);
+    bench
 }
 
-fn thread_on(cpu: u32, same_cpu: u64) -> Event {
-    Event::Activity(Activity {
-        queue: QueueId(cpu.into()),
-        source: Source::User,
-        wakeups: 100,
-        same_cpu,
-        latency: Span::micros(9),
-        thread_cpu: Some(CpuId(cpu)),
-        irq: Some(Irq(40)),
-    })
+fn both() -> [Bench; 2] {
+    [start::<Boost>(Default::default()), start::<Poll>(Default::default())]
+}
+
+fn thread_on(cpu: u32) -> Load {
+    Load { cpu: CpuId(cpu), pinned: true, irq: Some(IRQ), ..Load::default() }
+}
+
+fn ticks(bench: &mut Bench, count: u64) -> &[Decision] {
+    bench.run(TICK * count);
+    bench.said()
 }
 
 #[test]
 fn an_interrupt_follows_only_threads_that_agree_and_stay() {
-    for name in ["boost", "poll"] {
-        let mut bench = Bench::new(name, "");
+    for mut bench in both() {
+        let thread = bench.add(thread_on(1));
         for cpu in [1, 2, 1, 2] {
-            assert_eq!(bench.ticks(4, &[thread_on(cpu, 0)]), []);
+            bench.load(thread).cpu = CpuId(cpu);
+            assert_eq!(ticks(&mut bench, 4), []);
         }
-        assert_eq!(bench.ticks(20, &[thread_on(0, 100), thread_on(1, 0)]), []);
-        assert_eq!(bench.ticks(6, &[thread_on(1, 0)]), [Decision::Steer(Irq(40), CpuId(1))]);
-        bench.ticks(1, &[Event::Refused(Irq(40), Refusal::Fixed)]);
-        assert_eq!(bench.ticks(500, &[thread_on(1, 0)]), []);
+        bench.load(thread).cpu = CpuId(1);
+        let rival = bench.add(thread_on(0));
+        assert_eq!(ticks(&mut bench, 20), []);
+        bench.load(rival).rate = 0;
+        assert_eq!(ticks(&mut bench, 6), [Decision::Steer(IRQ, CpuId(1))]);
+        assert_eq!(ticks(&mut bench, 10), []);
+        assert_eq!(bench.outcome(thread).same_cpu, 1000);
     }
-    assert_eq!(Bench::new("boost", "steer = false").ticks(20, &[thread_on(1, 0)]), []);
+    let mut bench = start::<Boost>(boost::Params { steer: false, ..Default::default() });
+    let thread = bench.add(thread_on(1));
+    assert_eq!(ticks(&mut bench, 20), []);
+    assert_eq!(bench.outcome(thread).same_cpu, 0);
+}
+
+#[test]
+fn an_interrupt_that_cannot_move_is_left_alone() {
+    for mut bench in both() {
+        bench.add(thread_on(1));
+        bench.fix_irq(IRQ);
+        bench.run(TICK * 6);
+        assert_eq!(bench.refusals(), [Refusal::Fixed]);
+        assert_eq!(ticks(&mut bench, 500), []);
+    }
 }
 
 #[test]
 fn plans_are_valid_and_poll_keeps_to_online_cpus() {
-    let plan = |name, params| match &Bench::new(name, params)
-        .ticks(1, &[Event::Cpus("0-3".parse().unwrap())])[..]
-    {
-        [Decision::Plan(plan)] if plan.is_valid() => plan.clone(),
-        other => panic!("{other:?}"),
-    };
-    assert_eq!(plan("boost", "budget = 90\nperiod = '200ms'").budget, Span::millis(180));
-    assert!(plan("boost", "").poll.is_empty());
-    assert_eq!(plan("poll", "cpus = '2-9'").poll.to_string(), "2-3");
+    let most = boost::Params::from_table(&"budget = 90\nperiod = '200ms'".parse().unwrap());
+    assert_eq!(start::<Boost>(most.unwrap()).plan().budget, Span::millis(180));
+    assert!(start::<Boost>(Default::default()).plan().poll.is_empty());
+    let some = poll::Params { cpus: "2-9".parse().unwrap(), ..Default::default() };
+    assert_eq!(start::<Poll>(some).plan().poll.to_string(), "2-3");
+}
+
+#[test]
+fn poll_spares_the_shims_threads_their_interrupts_and_boost_does_not() {
+    let counts = both().map(|mut bench| {
+        let thread = bench.add(Load { shim: true, ..thread_on(1) });
+        bench.run(TICK * 4);
+        let outcome = bench.outcome(thread);
+        [outcome.boosted, outcome.polled, outcome.same_cpu]
+    });
+    assert_eq!(counts, [[400, 0, 0], [400; 3]]);
 }
