@@ -14,6 +14,8 @@
 #define TT_FIRST_CGROUP (1 + TT_MAX_ENCLAVES + 1)
 #define TT_STAGE_DEPTH 32
 #define TT_HINT_SLOTS 512
+#define TT_MAX_MATCHES 128
+#define TT_NAME_BYTES 16
 
 #define TT_HINT_PROBES 32
 #define TT_MAX_HINT_PAGES 4096
@@ -45,6 +47,48 @@ struct tt_class {
 	u64 cpus[TT_CPU_WORDS];
 };
 
+/* What a class can ask of a task. */
+enum tt_subject {
+	TT_BY_THREAD,
+	TT_BY_PROCESS,
+	TT_BY_USER,
+	TT_BY_PORT,
+	TT_BY_CGROUP,
+	TT_BY_BEST_PORT, /* BPF's own; see serving.h */
+};
+
+#define TT_SUBJECTS 8
+
+/* One name, user or range of ports of a plan's classes. */
+struct tt_match {
+	u8 subject;
+	u8 classes; /* a bit for the class that has it */
+	/*
+	 * A name's pattern, with a bit for each of its places: those where a * stands before it,
+	 * those with a ?, and by each half of a byte, those where it stands.
+	 */
+	u16 stars;
+	u16 anys;
+	u16 pad;
+	u16 lows[16];
+	u16 highs[16];
+	u32 first; /* a user, or a port */
+	u32 last;  /* a port, or the number of a pattern's places */
+};
+
+struct tt_matches {
+	struct tt_match all[TT_MAX_MATCHES];
+};
+
+/* Tracepoints that the host attaches only while a plan needs them. */
+#define TT_HOOK_REQUESTS 1
+#define TT_HOOK_RENAMES 2
+#define TT_HOOK_WAKERS 4
+#define TT_HOOK_MOVES 8
+
+/* A share's cost is the time in which it comes to a nanosecond of CPU time, shifted by this. */
+#define TT_COST_SHIFT 18
+
 struct tt_plan {
 	char policy[32];
 	u64 revision;
@@ -65,6 +109,18 @@ struct tt_plan {
 	u16 least_speeds[TT_MAX_CLASSES];
 	u16 most_speeds[TT_MAX_CLASSES];
 	u8 packs[TT_MAX_CLASSES];
+	u64 loan_ns; /* the most CPU time that a lock's holder has in its waiter's class */
+	/* By class: the costs of its least and its greatest share, or 0. */
+	u32 least_costs[TT_MAX_CLASSES];
+	u32 most_costs[TT_MAX_CLASSES];
+	u8 unasked[TT_SUBJECTS]; /* by subject, a bit for each class that has no condition on it */
+	u16 nr_matches;
+	u8 first_match; /* a task is in the first class whose every condition it meets */
+	u8 whole_cores; /* a bit for each class */
+	u8 has_shares;
+	u8 has_ports;
+	u8 introduces; /* the policy hears who each task is */
+	u8 hooks;
 };
 
 enum tt_lapse {
@@ -80,7 +136,8 @@ struct tt_enclave {
 	u64 fallbacks;
 	u32 briefing; /* BPF runs the tasks of every class until an engine knows of them */
 	u32 parts; /* if its engine is split, a bit for each enclave that serves the same tasks */
-	u32 pad0[10];
+	u32 hooks; /* of the last plan that the host put in force */
+	u32 pad0[9];
 	/* Written while an engine takes part. */
 	u64 owed_since;
 	u64 heartbeat;
@@ -100,6 +157,8 @@ struct tt_rule {
 	u8 enclave;
 	u8 enclave_root;
 	u8 pad[2];
+	u8 covers[2]; /* a bit for each class that has a pattern which covers the cgroup */
+	u8 pad1[2];
 };
 
 struct tt_settings {
@@ -114,7 +173,7 @@ struct tt_settings {
 	u32 has_quotas;      /* some cgroup has had a cpu.max */
 	u64 generation;      /* grows with each change of a plan or a rule */
 	u32 has_overruns;    /* some task has stayed in the kernel long past its quota */
-	u32 pad;
+	u32 lenders;         /* a bit for each enclave that lends its idle CPUs */
 };
 
 struct tt_cpu_place {
@@ -166,6 +225,8 @@ enum tt_event_kind {
 	TT_EVENT_OUTCOME,
 	TT_EVENT_IDLE,
 	TT_EVENT_WAKE, /* carries nothing: it wakes the engine */
+	TT_EVENT_THREAD,
+	TT_EVENT_EXITED,
 };
 
 struct tt_event {
@@ -173,7 +234,7 @@ struct tt_event {
 	u32 cpu;
 	u32 pid;
 	u32 seq;
-	enum tt_outcome outcome;
+	u32 detail; /* an outcome, or who woke the task */
 	u32 weight;
 	u32 tenant;
 	u8 class;
@@ -188,6 +249,16 @@ struct tt_event {
 struct tt_pinned_event {
 	struct tt_event event;
 	u64 cpus[TT_CPU_WORDS];
+};
+
+struct tt_thread_event {
+	struct tt_event event;
+	u32 process;
+	u32 user;
+	u32 policy;
+	u32 pad;
+	u8 name[TT_NAME_BYTES];
+	u8 process_name[TT_NAME_BYTES];
 };
 
 struct tt_class_stats {
@@ -216,6 +287,10 @@ struct tt_stats {
 	u64 untracked_cgroups;
 	u64 reserved;
 	struct tt_class_stats classes[TT_MAX_CLASSES];
+	struct tt_class_stats guests[TT_MAX_CLASSES]; /* the top level's, on a CPU that is lent */
+	u64 loans;
+	u64 requests;
+	u64 pad[6];
 };
 
 /* A cgroup of the cpu controller. Slot 0 is the root. */
@@ -271,6 +346,7 @@ struct tt_hint {
 
 struct tt_hint_page {
 	struct tt_hint slots[TT_HINT_SLOTS];
+	u64 deadlines[TT_HINT_SLOTS]; /* by the process's CLOCK_MONOTONIC, or 0 */
 };
 
 /* Why the kernel took the scheduler off. kind is written last, and is 0 until then. */

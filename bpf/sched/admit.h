@@ -180,6 +180,8 @@ __noinline int send_to_queue(struct task_struct *p __arg_trusted,
 			scx_bpf_kick_cpu(r->cpu, SCX_KICK_PREEMPT);
 	} else if (p->nr_cpus_allowed > 1 && !(search && call_any_cpu(p, t, r))) {
 		call_dozing_cpu(r);
+		if (unlikely(t->visits))
+			call_lender(p);
 	}
 	if (t->class_slice < PRECISE_BELOW && c->pid && c->lane == r->lane &&
 	    t->order != TT_ORDER_LEAST_SERVICE)

@@ -47,6 +47,18 @@ int trimtab_commit(struct tt_commit_args *args)
 	else if (__sync_val_compare_and_swap(&e->slot, args->expected, slot) != args->expected)
 		return -ESTALE;
 	new_generation();
+	if (slot != TT_FALLBACK_SLOT && e->hooks != plan->hooks) {
+		e->hooks = plan->hooks;
+		notify_host();
+	}
+	return 0;
+}
+
+/* For when classes have gained or lost members. */
+SEC("syscall")
+int trimtab_regroup(void *args)
+{
+	regroup();
 	return 0;
 }
 
@@ -123,6 +135,10 @@ int trimtab_brief(struct bpf_iter__task *ctx)
 	if (!p || !t || !plan || !is_lane(t->ticket, t->enclave, plan->engine_class))
 		return 0;
 	t->announced = true;
+	if (plan->introduces) {
+		inspect(p, t);
+		introduce(p, t);
+	}
 	describe(&record.event, p, t, plan);
 	describe_cpus(&record, p);
 	bpf_seq_write(ctx->meta->seq, &record, sizeof(record));

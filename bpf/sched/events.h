@@ -80,7 +80,7 @@ __noinline int emit(u32 enclave, u32 kind_outcome, u32 cpu, u32 pid, u32 seq)
 		return 0;
 	*event = (struct tt_event){
 		.kind = kind_outcome & 0xff,
-		.outcome = kind_outcome >> 8,
+		.detail = kind_outcome >> 8,
 		.cpu = cpu,
 		.pid = pid,
 		.seq = seq,
@@ -97,6 +97,7 @@ static __always_inline void describe(struct tt_event *event, struct task_struct 
 		.cpu = t->cpu,
 		.pid = p->pid,
 		.seq = seq_of(t->ticket),
+		.detail = t->woke && plan->introduces ? t->waker : 0,
 		.weight = p->scx.weight,
 		.tenant = tenant_of(t, plan),
 		.class = t->class,

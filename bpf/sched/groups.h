@@ -39,8 +39,9 @@ struct {
 /* Flags that every dispatch() reads, on a cache line that nothing else dirties. */
 struct {
 	u32 releases_due;
-	u32 shifts; /* how often a group has stopped being ahead */
-	u32 rest;   /* an enum rest_state */
+	u32 shifts;   /* how often waiting tasks may have come to belong in another lane */
+	u32 regroups; /* those of them that were not for a group that stopped being ahead */
+	u32 rest;     /* an enum rest_state */
 } chores __attribute__((aligned(64))) SEC(".data.chores");
 
 static __always_inline u64 cpu_css_in(void *subsys)

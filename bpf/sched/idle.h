@@ -26,7 +26,8 @@ static __always_inline bool may_use(struct task_struct *p, struct task_state *t,
 	if (t->everywhere || t->own)
 		return true;
 	plan = plan_at(t->plan);
-	return plan && class_has_cpu(class_of(plan, t->class), cpu);
+	return plan && class_has_cpu(class_of(plan, t->class), cpu) &&
+	       !(t->shuns && is_barred_from(t, t->lane, cpu));
 }
 
 /* With whole, every CPU of the core must be idle. */
@@ -79,7 +80,7 @@ __noinline s32 claim_packed(struct task_struct *p __arg_trusted, struct task_sta
 	return -1;
 }
 
-/* What scx_bpf_select_cpu_and() does, for a kernel that lacks it. */
+/* What scx_bpf_select_cpu_and() does, for a kernel that lacks it or a task that may be barred. */
 __noinline s32 claim_nearest(struct task_struct *p __arg_trusted,
 			     struct task_state *t __arg_nonnull, u32 near, bool whole)
 {
@@ -132,7 +133,7 @@ static __always_inline s32 claim_idle(struct task_struct *p, struct task_state *
 	cpu = has_little && wants_speed(t, near) ? claim_fastest(p, t, near, 0) : -1;
 	if (cpu >= 0)
 		return cpu;
-	if (!__COMPAT_HAS_scx_bpf_select_cpu_and) {
+	if (!__COMPAT_HAS_scx_bpf_select_cpu_and || unlikely(t->shuns)) {
 		cpu = claim_nearest(p, t, near, true);
 		return cpu >= 0 ? cpu : claim_nearest(p, t, near, false);
 	}

@@ -65,9 +65,7 @@ static __always_inline u64 key_of(struct task_struct *p, struct task_state *t, s
 		/* One that has begun its turn comes before those that arrived meanwhile. */
 		handicap = t->turn ? -1 : 0;
 	} else if (t->order == TT_ORDER_DEADLINE) {
-		struct tt_plan *plan = plan_at(t->plan);
-
-		return r->now + (plan ? class_of(plan, t->class)->deadline_ns : 0);
+		return due_time(p, t, r->now);
 	} else {
 		return r->now;
 	}
@@ -87,8 +85,11 @@ static __always_inline bool keeps_place(struct task_state *t)
 {
 	if (t->order == TT_ORDER_LEAST_SERVICE)
 		return t->attained < youth(t);
-	return t->order == TT_ORDER_FIFO || t->order == TT_ORDER_DEADLINE;
+	return t->order == TT_ORDER_FIFO || (t->order == TT_ORDER_DEADLINE && !t->dated);
 }
+
+/* That of a task on a CPU that is lent. */
+#define GUEST_RANK 4
 
 /* Ordinary tasks have 0. A task preempts any of a higher rank, and none of a lower one. */
 static __always_inline u32 rank_of(struct task_state *t, u32 lane)
@@ -112,14 +113,19 @@ static __always_inline u64 preempt_time(struct cpu_state *c, struct task_state *
 	u32 rank = rank_of(t, r->lane);
 	u64 now = r->now, ran;
 
-	if (!c->pid || c->shielded || c->enclave != t->enclave || c->lane == OWN_LANE)
+	if (!c->pid || c->shielded || c->lane == OWN_LANE)
 		return 0;
+	if (unlikely(c->enclave != t->enclave))
+		return c->rank == GUEST_RANK ? now : 0;
 	if (unlikely(c->rank != rank) && (t->proportional || c->lane == SPARE_LANE || rank > 1))
 		return c->rank > rank ? now : 0;
 	if (t->meek)
 		return 0;
-	if (c->lane != r->lane)
+	if (c->lane != r->lane) {
+		if (t->has_shares)
+			return preempt_by_share(t, c->lane, now);
 		return (t->preempts >> c->lane) & 1 ? now : 0;
+	}
 	if (r->streamed || c->class != t->class || !((t->preempts >> t->class) & 1))
 		return 0;
 	ran = time_delta(now, c->charged_at);

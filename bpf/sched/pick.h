@@ -1,13 +1,12 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
  * What a CPU runs next: its own queue, its shard's lanes in order, then other domains' shards.
- * The deepest calls from here and from sweep.h use six of BPF's eight stack frames.
+ * The deepest calls from here and from sweep.h use seven of BPF's eight stack frames.
  */
 #pragma once
 
 #define BALANCE_PERIOD (2 * MSEC)
 #define NO_LANE (OWN_LANE + 1)
-#define SCAN_LIMIT 512
 
 /* The task that is on the CPU and could go on. With none, lane is NO_LANE. */
 struct search {
@@ -18,6 +17,7 @@ struct search {
 	u32 enclave;
 	u32 plan;
 	u32 seen;
+	u32 visiting; /* the lane of the task if it is a guest that could go on, or NO_LANE */
 	bool mid_slice;
 	bool shielded; /* it was rescued or boosted, and has its slice whatever else waits */
 	bool owed;     /* set by the search: the CPU is waiting for the engine */
@@ -50,6 +50,8 @@ __noinline bool take_first(struct search *s __arg_nonnull, u32 queue, bool conte
 			return !mixed && !plan->exclusive && scx_bpf_dsq_move_to_local(queue, 0);
 		t = may_run_on(p, s->cpu) ? task_of(p) : NULL;
 		if (!t || (mixed && !t->misfit && !class_has_cpu(class_of(plan, t->class), s->cpu)))
+			continue;
+		if (mixed && t->shuns && is_barred(s->cpu, s->plan, t->class, LEFT_OVER))
 			continue;
 		/* Rescued tasks have waited long enough to clear the core. */
 		if (plan->exclusive && !t->own &&
@@ -85,32 +87,45 @@ static __always_inline bool take_from_engine(struct search *s, u32 lane)
 	return staged != NOTHING_STAGED || s->owed;
 }
 
+static __always_inline bool is_barred_lane(struct search *s, struct tt_plan *plan, u32 lane)
+{
+	return unlikely(plan->whole_cores) &&
+	       is_barred(s->cpu, s->plan, lane, tier_of(s->plan, lane, s->now));
+}
+
+/* Lanes past the plan's classes are the spare one, or hold what an earlier plan left there. */
+static __always_inline bool serves_lane(struct search *s, struct tt_plan *plan, u32 lane)
+{
+	return lane >= plan->nr_classes ||
+	       (class_has_cpu(class_of(plan, lane), s->cpu) && !is_barred_lane(s, plan, lane));
+}
+
 /* Goes through a shard's lanes, down to that of the present task. */
 __noinline bool take_from_shard(struct search *s __arg_nonnull, u32 index, bool home)
 {
 	struct tt_plan *plan = plan_at(s->plan);
 	struct shard *shard = shard_at(index);
 	struct tt_enclave *e = enclave_at(s->enclave);
+	u64 order;
 
 	if (!plan || !e || (shard->total <= 0 && plan->engine_class == TT_NO_CLASS))
 		return false;
-	for (u32 lane = 0; lane < NR_LANES && lane <= s->lane; lane++) {
+	order = unlikely(plan->has_shares) ? order_lanes(s->plan, s->now) : PLAIN_ORDER;
+	for (u32 step = 0; step < NR_LANES; step++, order >>= 4) {
+		u32 lane = order & 15;
 		bool contest = lane == s->lane;
 
 		if (lane == plan->engine_class && !e->briefing) {
-			if (home && take_from_engine(s, lane))
+			if (home && !is_barred_lane(s, plan, lane) && take_from_engine(s, lane))
 				return true;
-			continue;
-		}
-		if (waiting_in(shard, lane) <= 0 || (contest && s->mid_slice))
-			continue;
-		/* Lanes past the plan's classes hold what an earlier plan left there. */
-		if (lane < plan->nr_classes && !class_has_cpu(class_of(plan, lane), s->cpu))
-			continue;
-		if (take_first(s, lane_queue(index, lane), contest && home)) {
+		} else if (waiting_in(shard, lane) > 0 && !(contest && s->mid_slice) &&
+			   serves_lane(s, plan, lane) &&
+			   take_first(s, lane_queue(index, lane), contest && home)) {
 			s->spare = lane == SPARE_LANE;
 			return true;
 		}
+		if (contest)
+			break;
 	}
 	return false;
 }
@@ -131,7 +146,28 @@ static __always_inline bool steal(struct search *s)
 	return false;
 }
 
-/* For a busy CPU, now and then: returns one other domain's shard, if that is more crowded. */
+/* Whether another shard has a task in a lane that comes before all that this CPU could run. */
+__noinline bool has_earlier(struct search *s __arg_nonnull, u32 ours, u32 theirs)
+{
+	struct tt_plan *plan = plan_at(s->plan);
+	u64 order;
+
+	if (!plan || plan->nr_classes <= 1)
+		return false;
+	order = plan->has_shares ? order_lanes(s->plan, s->now) : PLAIN_ORDER;
+	for (u32 step = 0; step < SPARE_LANE; step++, order >>= 4) {
+		if ((order & 15) == s->lane || waiting_in(shard_at(ours), order & 15) > 0)
+			break;
+		if (waiting_in(shard_at(theirs), order & 15) > 0)
+			return serves_lane(s, plan, order & 15);
+	}
+	return false;
+}
+
+/*
+ * For a busy CPU, now and then: returns one other domain's shard, if that is more crowded or has an
+ * earlier class waiting.
+ */
 __noinline s32 crowded_shard(struct search *s __arg_nonnull)
 {
 	u32 home = domain_of(s->cpu), other, our_cpus, their_cpus;
@@ -149,6 +185,8 @@ __noinline s32 crowded_shard(struct search *s __arg_nonnull)
 	waiting = LOAD(theirs->total);
 	if (waiting <= 0)
 		return -1;
+	if (has_earlier(s, shard_index(home, s->enclave), shard_index(other, s->enclave)))
+		return shard_index(other, s->enclave);
 	/* By weight for each CPU after the move, or one task would go to and fro. */
 	one = (u64)time_delta(theirs->heft, 0) / waiting;
 	here = ours->heft + one + (s->lane < OWN_LANE ? heft_of(c->rate) : one) * (s64)our_cpus;

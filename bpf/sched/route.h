@@ -43,7 +43,10 @@ __noinline u32 relocate(struct task_struct *p __arg_trusted, struct task_state *
 /* Whether the weights have the task wait for CPU time that nobody else wants. */
 static __always_inline bool is_deferred(struct task_state *t, struct tt_group *g)
 {
-	return t->proportional ? share_at(t->group)->far_ahead : g->penalty_ns || t->idle;
+	/* A lock's holder would keep its waiter behind with it. */
+	if (t->proportional || t->borrows)
+		return share_at(t->group)->far_ahead;
+	return g->penalty_ns || t->idle;
 }
 
 /* The spare lane mixes classes, so its keys are all times. */

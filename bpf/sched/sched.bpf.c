@@ -4,6 +4,7 @@
 #include <bpf/bpf_core_read.h>
 
 #include "abi.h"
+#include "../include/context.h"
 #include "../include/marks.h"
 #include "../include/waits.h"
 #include "state.h"
@@ -14,6 +15,10 @@
 #include "quotas.h"
 #include "groups.h"
 #include "hints.h"
+#include "traits.h"
+#include "loans.h"
+#include "shares.h"
+#include "siblings.h"
 #include "terms.h"
 #include "vtime.h"
 #include "order.h"
@@ -33,6 +38,9 @@
 #include "active.h"
 #include "rest.h"
 #include "txn.h"
+#include "guests.h"
+#include "serving.h"
+#include "extras.h"
 #include "admit.h"
 #include "weights.h"
 #include "pass.h"
@@ -212,6 +220,8 @@ __noinline int reconsider(struct task_struct *p __arg_trusted, struct task_state
 	else
 		c->slice_end = s->now;
 	c->charged_at = s->now;
+	if (unlikely(t->extras))
+		charge_extras(t, s->cpu);
 	t->holdable = !c->in_kernel;
 	refresh(p, t);
 	keep_pace(p, t, s->cpu, s->now);
@@ -227,8 +237,16 @@ __noinline int reconsider(struct task_struct *p __arg_trusted, struct task_state
 		return 0;
 	}
 	t->boost_ns = 0;
+	if (unlikely(t->visits) && t->enclave != s->enclave && r.lane != OWN_LANE &&
+	    may_run_on(p, s->cpu))
+		s->visiting = t->lane = r.lane;
 	if (r.queue >= HELD_QUEUES || r.cpu != s->cpu || core_is_wanted(s->cpu, c))
 		return 0;
+	/* may_use() goes by it. */
+	if (unlikely(t->shuns) && t->lane != r.lane) {
+		t->lane = r.lane;
+		c->slice_end = s->now;
+	}
 	if (r.lane != OWN_LANE && !r.misfit && !may_use(p, t, s->cpu))
 		return 0;
 	if ((has_little || has_nohz_full) && (t->next_cpu = better_cpu(p, t, &r) + 1))
@@ -266,6 +284,8 @@ __noinline bool keep(struct task_struct *p __arg_trusted, struct task_state *t _
 		if (most < PRECISE_BELOW)
 			set_alarm(s->cpu, s->now + most, s->now);
 	}
+	if (unlikely(t->extras))
+		begin_extras(t, s->cpu, s->now, false);
 	if (is_nohz_full(s->cpu))
 		time_slice(p, t, s->cpu, s->now, false);
 	else
@@ -273,9 +293,23 @@ __noinline bool keep(struct task_struct *p __arg_trusted, struct task_state *t _
 	return true;
 }
 
+/* For a CPU that its enclave has no use for. Returns true if it took a new guest. */
+__noinline bool host_guest(struct search *s __arg_nonnull)
+{
+	bool has_guest = s->visiting != NO_LANE;
+
+	if (!has_room_for_guest(s->cpu, s->enclave, s->plan))
+		return false;
+	s->spare = true;
+	if (!(has_guest && s->mid_slice) && take_guest(s->cpu, s->visiting, s->now))
+		return true;
+	s->lane = s->visiting;
+	return false;
+}
+
 void BPF_STRUCT_OPS(trimtab_dispatch, s32 cpu, struct task_struct *prev)
 {
-	struct search s = {.now = scx_bpf_now(), .cpu = cpu, .lane = NO_LANE};
+	struct search s = {.now = scx_bpf_now(), .cpu = cpu, .lane = NO_LANE, .visiting = NO_LANE};
 	struct domain_state *domain = domain_at(domain_of(cpu));
 	struct cpu_state *c = cpu_at(cpu);
 	struct task_state *t = NULL;
@@ -290,6 +324,8 @@ void BPF_STRUCT_OPS(trimtab_dispatch, s32 cpu, struct task_struct *prev)
 		release_held(cpu, s.now);
 	if (unlikely(!time_before(s.now, domain->sweep_at) || domain->shifts_seen != chores.shifts))
 		sweep_domain(cpu, domain_of(cpu), s.now);
+	if (unlikely(c->debtor))
+		hasten_debtor(cpu, s.now);
 
 	s.enclave = enclave_of_cpu(cpu);
 	s.plan = plan_index(s.enclave);
@@ -305,12 +341,14 @@ void BPF_STRUCT_OPS(trimtab_dispatch, s32 cpu, struct task_struct *prev)
 		__sync_lock_test_and_set(&domain->dozing, cpu + 1);
 
 	lost = !s.shielded && pick(&s);
+	if (unlikely(s.enclave) && !lost && s.lane == NO_LANE)
+		lost = host_guest(&s);
 	plan = plan_at(s.plan);
 	if (!plan)
 		return;
 	if (!lost && prev && t && s.lane != NO_LANE && keep(prev, t, &s)) {
 		busy = true;
-		s.spare = s.lane == SPARE_LANE;
+		s.spare |= s.lane == SPARE_LANE;
 	} else {
 		busy = lost && !s.owed && !s.pending;
 		if (lost && s.lane != NO_LANE && !s.owed)
@@ -339,17 +377,20 @@ void BPF_STRUCT_OPS(trimtab_running, struct task_struct *p)
 		return;
 	retract(p, t, t->ticket);
 	leave_queue(t);
-	if (unlikely(c->offered) && (t->lane != SPARE_LANE || t->exclusive)) {
+	if (unlikely(c->offered) && (t->lane != SPARE_LANE || t->exclusive) &&
+	    !(t->visits && t->enclave != enclave_of_cpu(cpu))) {
 		struct tt_mailbox *mailbox = mailbox_of(cpu);
 
 		if (mailbox)
 			mailbox->idle = 0;
 		c->offered = false;
 	}
+	begin_slice(p, t, c, cpu, now, is_on_cpu(p));
+	if (unlikely(t->extras))
+		begin_extras(t, cpu, now, true);
 	if (t->queued_at && !t->own && !(p->flags & (PF_KTHREAD | PF_EXITING)))
 		count_dispatch(t, cpu, now);
 	t->queued_at = 0;
-	begin_slice(p, t, c, cpu, now, is_on_cpu(p));
 	waker_starts(c, t, cpu, now);
 	c->starts++;
 	if (is_nohz_full(cpu))
@@ -378,6 +419,8 @@ void BPF_STRUCT_OPS(trimtab_stopping, struct task_struct *p, bool runnable)
 	t->boost_ns = 0;
 	c->pid = 0;
 	set_rank(c, cpu, 0);
+	if (unlikely(t->extras))
+		end_extras(p, t, runnable);
 	/* An alarm past the slice's end is the watchdog's. */
 	if (time_before_eq(c->alarm, c->slice_end))
 		c->alarm = 0;

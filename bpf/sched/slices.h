@@ -15,8 +15,16 @@ static __always_inline void bill(u32 cpu, u32 group, u32 class, u64 ran)
 
 	if (!tally || !stats)
 		return;
-	stats->classes[BOUNDED(class, TT_MAX_CLASSES)].run_ns += ran;
+	class_stats(stats, class)->run_ns += ran;
 	__sync_fetch_and_add(&tally->used_ns, ran);
+}
+
+/* Forgets the service that the task had before it took its request; see serving.h. */
+static __always_inline void begin_request(struct task_state *t, struct cpu_state *c)
+{
+	t->attained = MIN(t->attained, (u64)time_delta(c->charged_at, c->renewed_at));
+	c->renewed_at = 0;
+	end_turn(t);
 }
 
 /* Bills the task on a CPU for what the kernel has counted since the last time. */
@@ -32,11 +40,13 @@ static __always_inline void charge(struct task_struct *p, struct task_state *t, 
 	/* A lone task has kept nobody waiting, and the periodic pass has billed its group. */
 	if (has_nohz_full && c->lone) {
 		c->lone = false;
-		bill(cpu, t->group, t->class, time_delta(ran, c->prepaid));
+		bill(cpu, t->group, c->class, time_delta(ran, c->prepaid));
 		return;
 	}
 	if (likely(t->order == TT_ORDER_VIRTUAL_TIME) && t->clock)
 		t->vtime += weigh(ran, t->rate);
+	else if (c->renewed_at)
+		begin_request(t, c);
 	else if (t->order == TT_ORDER_LEAST_SERVICE && t->attained >= maturity(t))
 		t->turn = MIN(t->turn + ran, MAX_DEBT);
 	/* A busy engine's short steps must not keep the own queue in debt, and so unserved. */
@@ -48,7 +58,7 @@ static __always_inline void charge(struct task_struct *p, struct task_state *t, 
 		c->boost_used += ran;
 	if (t->own)
 		return;
-	bill(cpu, t->group, t->class, ran);
+	bill(cpu, t->group, c->class, ran);
 	if (unlikely(t->capped)) {
 		struct tt_group *g = group_at(t->group);
 
@@ -183,7 +193,7 @@ static __always_inline void count_dispatch(struct task_state *t, u32 cpu, u64 no
 	else
 		stats->plan_dispatches++;
 
-	class = &stats->classes[BOUNDED(t->class, TT_MAX_CLASSES)];
+	class = class_stats(stats, cpu_at(cpu)->class);
 	class->dispatches++;
 	class->wait_ns += waited;
 	barrier_var(bucket);

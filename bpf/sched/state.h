@@ -48,23 +48,31 @@
  */
 #define TICK_SLICE (1 << 20)
 
+/* How many tasks of a queue a CPU looks at for one that it may run. */
+#define SCAN_LIMIT 512
+
 /* A slice shorter than this ends by a timer, since the tick may be 4 ms or 10 ms away. */
 #define PRECISE_BELOW (2 * MSEC)
 
-const volatile u32 nr_cpus = 1;
-const volatile u32 nr_online = 1;
-const volatile u32 nr_domains = 1;
-const volatile struct tt_cpu_place places[TT_MAX_CPUS];
+/* The host sets these before it loads the program, and the verifier then takes them as given. */
+#ifndef FIXED
+#define FIXED const volatile
+#endif
+
+FIXED u32 nr_cpus = 1;
+FIXED u32 nr_online = 1;
+FIXED u32 nr_domains = 1;
+FIXED struct tt_cpu_place places[TT_MAX_CPUS];
 /* For each domain, the others: those of its NUMA node first. */
-const volatile u8 neighbours[TT_MAX_DOMAINS][TT_MAX_DOMAINS];
-const volatile u32 domain_cpus[TT_MAX_DOMAINS];
-const volatile u32 domain_first[TT_MAX_DOMAINS];
+FIXED u8 neighbours[TT_MAX_DOMAINS][TT_MAX_DOMAINS];
+FIXED u32 domain_cpus[TT_MAX_DOMAINS];
+FIXED u32 domain_first[TT_MAX_DOMAINS];
 /* The online CPUs, fastest first. */
-const volatile u16 ranked[TT_MAX_CPUS];
-const volatile bool has_little;
-const volatile bool has_nohz_full;
+FIXED u16 ranked[TT_MAX_CPUS];
+FIXED bool has_little;
+FIXED bool has_nohz_full;
 /* A CPU that is not of nohz_full. */
-const volatile u32 housekeeper;
+FIXED u32 housekeeper;
 
 /* The kernel's weight for nice 0 and for a cpu.weight of 100, and its weight for what is idle. */
 #define NORMAL_WEIGHT 1024
@@ -105,6 +113,21 @@ union speeds {
 	u32 both;
 };
 
+/* See traits.h. */
+struct identity {
+	u64 name[2];
+	u64 process[2];
+	u32 user;
+	u32 policy;
+};
+
+/* See loans.h. */
+struct loan {
+	u64 lock;
+	u32 creditor; /* 0 for no loan */
+	u32 seq;      /* of the creditor's ticket, which changes when that wakes */
+};
+
 struct task_state {
 	/* Its sequence number << 32 | the queue that counts it. It changes only as a whole. */
 	u64 ticket;
@@ -139,6 +162,13 @@ struct task_state {
 	bool exclusive;
 	bool split;
 	bool packs;
+	bool extras;     /* see extras.h */
+	bool has_shares; /* its plan has */
+	bool shuns;      /* its plan has a class with whole_cores */
+	bool visits;     /* it may run on a CPU that is lent */
+	bool inspected;  /* its plan needs its identity */
+	bool serves;     /* its plan counts requests */
+	bool by_port;    /* and has ports */
 
 	/* Its standing. */
 	u64 key;
@@ -175,6 +205,28 @@ struct task_state {
 	bool misfit;  /* see struct task_route */
 	struct legacy legacy;
 	struct usage usage;
+
+	/* What only some plans use. */
+	struct identity identity;
+	u64 matched_at; /* the generation in which matched was found, or 0 */
+	u64 known_cgroup;
+	u32 known_to; /* the epoch whose policy has been told who it is, or 0 */
+	u32 waker;
+	u8 met[TT_SUBJECTS]; /* by subject, the classes whose condition it meets */
+	u8 matched;
+	u8 known_in; /* that policy's enclave */
+	bool news;
+	bool borrows;  /* its class is that of its loan */
+	bool dated;    /* its key is a deadline that it has claimed */
+	u32 port;      /* of its request */
+	u32 best_port; /* of those that it has served, the one with the earliest class */
+	u32 written;   /* to that request's socket, before it */
+	u64 socket;
+	s64 clock_offset; /* of its time namespace, once a hint needed it */
+	u64 lock;         /* the address of one on which it sleeps, or 0 */
+	u32 holder;
+	struct loan loan;
+	u64 loan_until; /* in its CPU time */
 };
 
 /* Where a task is to wait. The caller sets the first four. */
@@ -215,8 +267,9 @@ struct cpu_state {
 	u32 balance_turn;
 	u8 enclave;
 	u8 lane;
-	u8 class;
-	u8 rank; /* see rank_of() */
+	u8 class; /* a guest's is TT_MAX_CLASSES higher */
+	u8 rank;  /* see rank_of() */
+	u8 tier;  /* see shares.h; kept only for a task that has extras */
 	u8 streak;
 	bool trusted;
 	bool lends;    /* the task is being preempted by one that only borrows the CPU */
@@ -247,6 +300,15 @@ struct cpu_state {
 	u64 generation; /* of the task's terms */
 	bool lone;      /* the task's slice has no end */
 	bool tickless;  /* it had none at the switch */
+	/* What only some plans use. */
+	u64 paid;       /* how much of busy is in its class's account */
+	u64 renewed_at; /* when the task took a request, if that was since charged_at */
+	u32 guards;     /* siblings may have been kept idle for the task */
+	u32 debtor;     /* a task that has been lent a class, and may wait in its old lane */
+	/* Loops keep these here, so that the verifier sees one body. */
+	u64 next_lock;
+	u32 next_holder;
+	u32 seen;
 } __attribute__((aligned(64)));
 
 struct shard {
@@ -268,6 +330,7 @@ struct clock {
 struct domain_state {
 	u64 sweep_at;
 	u32 shifts_seen;
+	u32 regroups_seen;
 	u32 sweeps;
 	u32 dozing; /* 1 + the CPU that last found its queues empty */
 	s32 lowly;  /* how many of its CPUs run a task that has a rank */
@@ -310,6 +373,7 @@ struct mask_slot {
 ARRAY(sched_settings, struct tt_settings, 1, BPF_F_MMAPABLE);
 ARRAY(sched_enclaves, struct tt_enclave, TT_MAX_ENCLAVES, BPF_F_MMAPABLE);
 ARRAY(sched_plans, struct tt_plan, TT_MAX_ENCLAVES *TT_PLAN_SLOTS, BPF_F_MMAPABLE);
+ARRAY(sched_matches, struct tt_matches, TT_MAX_ENCLAVES *TT_PLAN_SLOTS, BPF_F_MMAPABLE);
 ARRAY(sched_masks, struct mask_slot, TT_MAX_ENCLAVES *TT_PLAN_SLOTS *TT_MAX_CLASSES, 0);
 ARRAY(sched_groups, struct tt_group, TT_MAX_GROUPS, BPF_F_MMAPABLE);
 ARRAY(sched_exit, struct tt_exit, 1, BPF_F_MMAPABLE);
@@ -342,6 +406,7 @@ struct {
 ACCESSOR(settings_at, struct tt_settings, sched_settings)
 ACCESSOR(enclave_at, struct tt_enclave, sched_enclaves)
 ACCESSOR(plan_at, struct tt_plan, sched_plans)
+ACCESSOR(matches_at, struct tt_matches, sched_matches)
 ACCESSOR(mask_at, struct mask_slot, sched_masks)
 ACCESSOR(group_at, struct tt_group, sched_groups)
 ACCESSOR(mailbox_of, struct tt_mailbox, sched_mailboxes)
@@ -379,6 +444,13 @@ TABLE(shard, struct shard, TT_MAX_DOMAINS *TT_MAX_ENCLAVES)
 		if (__stats)                                                                       \
 			__stats->field++;                                                          \
 	} while (0)
+
+/* The index is that of struct cpu_state, so the guests' follow. */
+static __always_inline struct tt_class_stats *class_stats(struct tt_stats *stats, u32 class)
+{
+	return (void *)stats->classes +
+	       BOUNDED(class, 2 * TT_MAX_CLASSES) * sizeof(*stats->classes);
+}
 
 static __always_inline struct task_state *task_of(struct task_struct *p)
 {

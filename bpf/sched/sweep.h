@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
  * Moves tasks that wait in the wrong queue: those whose quota is back, those whose cgroup is no
- * longer ahead, and those that have waited too long under any policy.
+ * longer ahead, those whose class has changed, and those that have waited too long under any
+ * policy.
  *
  * These run in dispatch() without the task's runqueue lock, so the task may be leaving at the same
  * moment. A move counts only if the ticket has not changed meanwhile.
@@ -18,6 +19,8 @@ enum verdict {
 	LEAVE,
 	REROUTE,
 	RESCUE,
+	REVIEW, /* its class or its enclave may have changed */
+	HASTEN, /* it has been lent a class, by a task that has just left this CPU */
 };
 
 static __always_inline void kick_for(struct task_struct *p, u32 cpu)
@@ -38,6 +41,7 @@ struct sweep {
 	u32 seen;
 	u32 rescued;
 	bool backwards;
+	bool regroup; /* tasks that belong in another class go there */
 	bool promote; /* the tasks of a group that is no longer ahead go back too */
 	/* Of the task that is being moved. */
 	struct task_route route;
@@ -54,8 +58,47 @@ static __always_inline struct sweep *begin_sweep(u32 cpu, u64 now, u64 patience)
 	return s;
 }
 
-/* Moves a task out of a queue if it belongs elsewhere, or with rescue, to a CPU's own queue. */
-static __always_inline bool move_task(struct sweep *s, u32 from, u32 pid, bool rescue)
+/*
+ * Has a task that is to move take on the plan in force, and returns what then becomes of it. This
+ * is apart from the move, since both together would outgrow BPF's stack.
+ */
+__noinline u32 revise(u32 queue, u32 pid, u32 verdict)
+{
+	struct task_struct *p =
+		verdict != LEAVE && verdict != RESCUE ? bpf_task_from_pid(pid) : NULL;
+	struct task_state *t;
+
+	if (!p)
+		return verdict == RESCUE ? RESCUE : LEAVE;
+	t = task_of(p);
+	if (!t || (u32)LOAD(t->ticket) != queue) {
+		verdict = LEAVE;
+	} else if (verdict == REVIEW) {
+		u32 enclave = t->rule.enclave;
+
+		find_rule(p, t);
+		/* Its next look at its terms does the rest. */
+		t->rules_revision = 0;
+		stale_terms(t);
+		/* Only a task that is in no queue can change enclaves, so that one gets a turn. */
+		verdict = t->rule.enclave == enclave ? REROUTE : RESCUE;
+	}
+	if (t && verdict != LEAVE && verdict != RESCUE)
+		adopt_plan(p, t);
+	bpf_task_release(p);
+	return verdict;
+}
+
+static __always_inline bool may_have_moved(struct task_struct *p, struct task_state *t)
+{
+	struct tt_settings *settings = settings_at(0);
+
+	return t->cgroup != cgroup_id_of(p) || (t->inspected && has_changed(p, t)) ||
+	       (settings && t->matched_at != settings->generation);
+}
+
+/* Moves a task out of a queue if it belongs elsewhere or, to rescue it, to a CPU's own queue. */
+static __always_inline bool move_task(struct sweep *s, u32 from, u32 pid, u32 verdict)
 {
 	struct task_struct *p = bpf_task_from_pid(pid);
 	struct task_route *r = &s->route;
@@ -75,14 +118,13 @@ static __always_inline bool move_task(struct sweep *s, u32 from, u32 pid, bool r
 		goto out;
 
 	*r = (struct task_route){.now = s->now, .cpu = cpu_of(p)};
-	if (rescue) {
-		if (may_run_on(p, s->cpu) && enclave_of_cpu(s->cpu) == t->enclave)
-			r->cpu = s->cpu;
+	if (verdict != REROUTE && may_run_on(p, s->cpu) && enclave_of_cpu(s->cpu) == t->enclave)
+		r->cpu = s->cpu;
+	if (verdict == RESCUE) {
 		r->queue = CPU_QUEUES + r->cpu;
 		r->lane = OWN_LANE;
 		r->key = r->now;
 	} else {
-		adopt_plan(p, t);
 		find_route(p, t, r);
 	}
 	if (r->queue == from)
@@ -91,7 +133,7 @@ static __always_inline bool move_task(struct sweep *s, u32 from, u32 pid, bool r
 	count_waiting(r->queue, &s->stake, 1);
 	t->lane = r->lane;
 	t->misfit = r->misfit;
-	t->rescued = rescue;
+	t->rescued = verdict == RESCUE;
 	scx_bpf_dsq_move_set_vtime(&it, queue_key(t, r));
 	moved = scx_bpf_dsq_move_vtime(&it, p, r->queue, 0);
 	if (!moved || __sync_val_compare_and_swap(&t->ticket, ticket,
@@ -109,6 +151,8 @@ static __always_inline bool move_task(struct sweep *s, u32 from, u32 pid, bool r
 		wake_engine(t->enclave);
 	} else if (r->queue < HELD_QUEUES) {
 		kick_for(p, r->cpu);
+		if (verdict == HASTEN && r->cpu != s->cpu)
+			scx_bpf_kick_cpu(r->cpu, SCX_KICK_PREEMPT);
 	}
 out:
 	bpf_iter_scx_dsq_destroy(&it);
@@ -119,7 +163,7 @@ out:
 /* Takes a pid, and keeps its tallies in memory, so that the verifier sees one loop body. */
 __noinline bool sweep_task(struct sweep *s __arg_nonnull, u32 queue, u32 pid, u32 verdict)
 {
-	if (verdict != LEAVE && move_task(s, queue, pid, verdict == RESCUE)) {
+	if (verdict != LEAVE && move_task(s, queue, pid, verdict)) {
 		if (verdict == RESCUE)
 			s->rescued++;
 		else if (s->quota)
@@ -145,9 +189,30 @@ __noinline int sweep_queue(struct sweep *s __arg_nonnull, u32 queue)
 			verdict = REROUTE;
 		else if (time_delta(s->now, t->queued_at) > s->patience)
 			verdict = RESCUE;
-		if (!sweep_task(s, queue, p->pid, verdict))
+		else if (s->regroup && may_have_moved(p, t))
+			verdict = REVIEW;
+		if (!sweep_task(s, queue, p->pid, revise(queue, p->pid, verdict)))
 			break;
 	}
+	return 0;
+}
+
+/* Moves the holder of a lock to the lane that it has been lent, if it waits in another. */
+__noinline int hasten_debtor(u32 cpu, u64 now)
+{
+	struct cpu_state *c = cpu_at(cpu);
+	struct task_struct *p = bpf_task_from_pid(c->debtor);
+	u32 pid = c->debtor, queue;
+	struct task_state *t;
+
+	c->debtor = 0;
+	if (!p)
+		return 0;
+	t = task_of(p);
+	queue = t ? LOAD(t->ticket) : 0;
+	bpf_task_release(p);
+	if (queue >= SHARD_QUEUES && queue < CPU_QUEUES)
+		sweep_task(begin_sweep(cpu, now, 0), queue, pid, revise(queue, pid, HASTEN));
 	return 0;
 }
 
@@ -219,9 +284,11 @@ __noinline int sweep_domain(u32 cpu, u32 index, u64 now)
 		return 0;
 	s = begin_sweep(cpu, now, settings->max_wait_ns);
 	s->backwards = due && (domain->sweeps++ & 1);
+	s->regroup = domain->regroups_seen != LOAD(chores.regroups);
+	domain->regroups_seen = LOAD(chores.regroups);
 
 	bpf_for(enclave, 0, TT_MAX_ENCLAVES)
-		sweep_shard(s, shard_index(index, enclave), due);
+		sweep_shard(s, shard_index(index, enclave), due || s->regroup);
 	if (!due)
 		return 0;
 	/* A real-time task may have settled on a CPU since a task was sent to it. */

@@ -31,25 +31,40 @@ __noinline s32 part_for(struct task_struct *p __arg_trusted, u32 enclave)
 	return -1;
 }
 
-/* Finds the task's rule, cgroup slot and enclave anew. */
-__noinline int classify(struct task_struct *p __arg_trusted, struct task_state *t __arg_nonnull)
+static __always_inline u64 cgroup_id_of(struct task_struct *p)
+{
+	return untrusted(p)->cgroups->dfl_cgrp->kn->id;
+}
+
+/* Gives the task the rule of its cgroup, or of the nearest above that has one. */
+__noinline int find_rule(struct task_struct *p __arg_trusted, struct task_state *t __arg_nonnull)
 {
 	struct cgroup *cgroup = BPF_CORE_READ(p, cgroups, dfl_cgrp);
-	s32 part;
 
-	t->group = group_of_task(p);
-	t->rule = (struct tt_rule){.class = {TT_NO_CLASS, TT_NO_CLASS}};
+	t->matched_at = 0;
 	bpf_repeat(MAX_DEPTH) {
 		u64 id = BPF_CORE_READ(cgroup, kn, id);
 		struct tt_rule *rule = bpf_map_lookup_elem(&sched_rules, &id);
 
-		if (rule)
+		if (rule) {
 			t->rule = *rule;
+			return 0;
+		}
 		cgroup = BPF_CORE_READ(cgroup, self.parent, cgroup);
-		if (rule || !cgroup)
+		if (!cgroup)
 			break;
 	}
+	t->rule = (struct tt_rule){.class = {TT_NO_CLASS, TT_NO_CLASS}};
+	return 0;
+}
 
+/* Finds the task's rule, cgroup slot and enclave anew. */
+__noinline int classify(struct task_struct *p __arg_trusted, struct task_state *t __arg_nonnull)
+{
+	s32 part;
+
+	t->group = group_of_task(p);
+	find_rule(p, t);
 	part = part_for(p, t->rule.enclave);
 	if (t->rule.enclave && (t->own || part < 0)) {
 		t->rule = (struct tt_rule){.class = {TT_NO_CLASS, TT_NO_CLASS}};
@@ -83,10 +98,10 @@ static __always_inline u32 class_for(struct task_struct *p, struct task_state *t
 
 	if (plan->nr_classes <= 1)
 		return 0;
-	class = t->rule.class[bank];
+	class = plan->first_match ? t->matched : t->rule.class[bank];
 	if (class >= plan->nr_classes)
 		class = plan->default_class;
-	claim = plan->hints ? read_hint(p, t) : 0;
+	claim = plan->hints ? read_hint(p, t, false) : 0;
 	if (!claim--)
 		return class;
 	/* Stepping down needs no permission. */
@@ -97,25 +112,50 @@ static __always_inline u32 class_for(struct task_struct *p, struct task_state *t
 	return class;
 }
 
+/* Whether the task may run on a CPU that is lent. Its plan must leave the choice of CPU open. */
+static __always_inline bool may_visit(struct task_state *t, struct tt_plan *plan)
+{
+	struct tt_plan *whole = plan_at(t->enclave * TT_PLAN_SLOTS + TT_FALLBACK_SLOT);
+
+	return whole && !t->rule.enclave && !t->exempt && !t->by_engine && !plan->exclusive &&
+	       !((plan->whole_cores >> (t->class & 7)) & 1) &&
+	       class_of(plan, t->class)->nr_cpus == whole->classes[0].nr_cpus;
+}
+
 /* Takes on the plan that is in force in the task's enclave. */
 __noinline int adopt_plan(struct task_struct *p __arg_trusted, struct task_state *t __arg_nonnull)
 {
 	struct tt_enclave *e = enclave_at(t->enclave);
 	struct tt_settings *settings = settings_at(0);
+	/* A plan is in force before its generation begins. */
+	u64 generation = settings ? LOAD(settings->generation) : 0;
 	u32 index = plan_index(t->enclave);
 	struct tt_plan *plan = plan_at(index);
 	struct tt_class *class;
 
 	if (!plan || !e || !settings)
 		return 0;
+	t->inspected = (plan->hooks & TT_HOOK_RENAMES) || plan->introduces;
+	if (t->inspected)
+		inspect(p, t);
+	if (t->plan != index || t->matched_at != generation) {
+		t->plan = index;
+		t->matched_at = generation;
+		if (plan->first_match)
+			match(t);
+	}
+	if (plan->introduces || t->known_to)
+		introduce(p, t);
 	t->class = t->exempt ? 0 : class_for(p, t, plan);
+	if (t->loan.creditor || t->borrows)
+		t->class = class_with_loan(p, t, t->class);
 	class = class_of(plan, t->class);
-	t->plan = index;
 	t->key_base = plan->key_base;
 	t->class_slice = class->slice_ns;
 	t->order = class->order;
 	t->preempts = class->preempts;
-	t->everywhere = class->everywhere;
+	t->shuns = plan->whole_cores;
+	t->everywhere = class->everywhere && !t->shuns;
 	t->speeds.least = plan->least_speeds[BOUNDED(t->class, TT_MAX_CLASSES)];
 	t->speeds.most = plan->most_speeds[BOUNDED(t->class, TT_MAX_CLASSES)];
 	t->packs = plan->packs[BOUNDED(t->class, TT_MAX_CLASSES)];
@@ -128,7 +168,14 @@ __noinline int adopt_plan(struct task_struct *p __arg_trusted, struct task_state
 	t->watched = plan->watch && !t->own;
 	t->exclusive = plan->exclusive;
 	t->split = e->parts && !t->exempt;
-	t->restless = settings->watch_cgroups || plan->hints || t->watched || t->by_engine;
+	t->has_shares = plan->has_shares;
+	t->serves = plan->hooks & TT_HOOK_REQUESTS;
+	t->by_port = plan->has_ports;
+	t->visits = settings->lenders && may_visit(t, plan);
+	t->extras = t->has_shares || t->shuns || t->visits || t->by_port || plan->loan_ns ||
+		    plan->introduces;
+	t->restless = settings->watch_cgroups || plan->hints || t->watched || t->by_engine ||
+		      t->inspected || t->loan.creditor;
 	return 0;
 }
 
@@ -136,10 +183,12 @@ __noinline int adopt_plan(struct task_struct *p __arg_trusted, struct task_state
 __noinline int review(struct task_struct *p __arg_trusted, struct task_state *t __arg_nonnull)
 {
 	struct tt_settings *settings = settings_at(0);
-	u64 cgroup = untrusted(p)->cgroups->dfl_cgrp->kn->id, generation;
+	u64 cgroup = cgroup_id_of(p), generation;
 
 	if (!settings)
 		return 0;
+	if (t->lock)
+		leave_lock(p, t);
 	generation = LOAD(settings->generation);
 	if (!t->generation) {
 		/* A thread of ours that has been made nicer hangs or does bulk work. */
@@ -156,7 +205,8 @@ __noinline int review(struct task_struct *p __arg_trusted, struct task_state *t 
 	} else if (t->generation == generation) {
 		struct tt_plan *plan = plan_at(t->plan);
 
-		if (plan && !plan->hints)
+		if (plan && !plan->hints && !t->loan.creditor &&
+		    !(t->inspected && has_changed(p, t)))
 			return 0;
 	}
 	t->generation = generation;

@@ -76,17 +76,39 @@ enum staged {
 	PENDING,
 };
 
+__noinline int report_outcome(struct tt_txn *txn __arg_nonnull, u32 enclave, u32 lane, u32 outcome)
+{
+	struct shard *shard = shard_at(shard_index(domain_of(txn->cpu), enclave));
+	struct tt_mailbox *mailbox = mailbox_of(txn->cpu);
+	struct tt_enclave *e = enclave_at(enclave);
+	struct tt_stats *stats = stats_of(txn->cpu);
+
+	emit(enclave, TT_EVENT_OUTCOME | outcome << 8, txn->cpu, txn->pid, txn->seq);
+	cpu_at(txn->cpu)->told_idle = 0;
+	if (!mailbox || !e || !stats)
+		return 0;
+	if (outcome != TT_COMMITTED) {
+		stats->refused_stale += outcome == TT_REFUSED_STALE;
+		stats->refused_affinity += outcome == TT_REFUSED_AFFINITY;
+		stats->refused_core_busy += outcome == TT_REFUSED_CORE_BUSY;
+		return 0;
+	}
+	stats->committed++;
+	if (e->owed_since)
+		e->owed_since = 0;
+	/* The next decision is made while this task runs. */
+	if (!is_staged(&mailbox->next) && waiting_in(shard, lane) > 1)
+		wake_engine(enclave);
+	return 0;
+}
+
 __noinline u32 take_staged(u32 cpu, u32 enclave, u32 plan_id, bool now)
 {
 	struct tt_mailbox *mailbox = mailbox_of(cpu);
-	struct tt_enclave *e = enclave_at(enclave);
 	struct tt_plan *plan = plan_at(plan_id);
-	struct tt_stats *stats = stats_of(cpu);
-	struct cpu_state *c = cpu_at(cpu);
-	struct shard *shard = shard_at(shard_index(domain_of(cpu), enclave));
 	struct tt_stage *stage;
 
-	if (!mailbox || !e || !plan || !stats)
+	if (!mailbox || !plan)
 		return NOTHING_STAGED;
 	stage = now ? &mailbox->now : &mailbox->next;
 	bpf_repeat(TT_STAGE_DEPTH) {
@@ -110,20 +132,9 @@ __noinline u32 take_staged(u32 cpu, u32 enclave, u32 plan_id, bool now)
 			return PENDING;
 		}
 		STORE(stage->tail, stage->tail + 1);
-		emit(enclave, TT_EVENT_OUTCOME | outcome << 8, cpu, txn.pid, txn.seq);
-		c->told_idle = 0;
-		if (outcome == TT_COMMITTED) {
-			stats->committed++;
-			if (e->owed_since)
-				e->owed_since = 0;
-			/* The next decision is made while this task runs. */
-			if (!is_staged(&mailbox->next) && waiting_in(shard, plan->engine_class) > 1)
-				wake_engine(enclave);
+		report_outcome(&txn, enclave, plan->engine_class, outcome);
+		if (outcome == TT_COMMITTED)
 			return TAKEN;
-		}
-		stats->refused_stale += outcome == TT_REFUSED_STALE;
-		stats->refused_affinity += outcome == TT_REFUSED_AFFINITY;
-		stats->refused_core_busy += outcome == TT_REFUSED_CORE_BUSY;
 	}
 	return NOTHING_STAGED;
 }

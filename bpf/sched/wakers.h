@@ -27,36 +27,6 @@
 /* A task that slept again within this is taken to be as quick the next time. */
 #define BRIEF_RUN (20 * USEC)
 
-/* In the preemption count: serving a softirq, a hardirq or an NMI. */
-#define INTERRUPT_BITS 0xff0100
-
-#ifdef __TARGET_ARCH_x86
-/* Linux 6.12 keeps the count in this. */
-struct pcpu_hot___tt {
-	int preempt_count;
-} __attribute__((preserve_access_index));
-
-extern const struct pcpu_hot___tt pcpu_hot __ksym __weak;
-extern const int __preempt_count __ksym __weak;
-#endif
-
-/* True too where the kernel does not show its count. */
-static __always_inline bool in_interrupt(void)
-{
-#if defined(__TARGET_ARCH_x86)
-	if (bpf_ksym_exists(&__preempt_count))
-		return *(int *)bpf_this_cpu_ptr(&__preempt_count) & INTERRUPT_BITS;
-	if (!bpf_core_field_exists(pcpu_hot.preempt_count) || !bpf_ksym_exists(&pcpu_hot))
-		return true;
-	return ((struct pcpu_hot___tt *)bpf_this_cpu_ptr(&pcpu_hot))->preempt_count &
-	       INTERRUPT_BITS;
-#elif defined(__TARGET_ARCH_arm64)
-	return bpf_get_current_task_btf()->thread_info.preempt.count & INTERRUPT_BITS;
-#else
-	return true;
-#endif
-}
-
 static __always_inline bool is_waker(struct cpu_state *c, struct task_state *t)
 {
 	return c->pid && c->group == t->group && c->lane != OWN_LANE && !in_interrupt();

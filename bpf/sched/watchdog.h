@@ -23,6 +23,7 @@ __noinline int fall_back(u32 enclave, u32 lapse)
 	if (__sync_lock_test_and_set(&e->slot, TT_FALLBACK_SLOT) == TT_FALLBACK_SLOT)
 		return 0;
 	new_generation();
+	regroup();
 	__sync_fetch_and_add(&e->fallbacks, 1);
 	kick_enclave(enclave, SCX_KICK_IDLE);
 	wake_engine(enclave);

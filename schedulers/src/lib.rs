@@ -5,6 +5,7 @@
 pub mod colocate;
 pub mod fair;
 pub mod fifo;
+pub mod rules;
 pub mod shinjuku;
 pub mod slo;
 pub mod tableau;
@@ -15,8 +16,9 @@ use trimtab_policy::{Entry, sched::Sched};
 pub const CATALOGUE: &[Entry<Sched>] = &[
     Entry::of::<fair::Paced>(),
     Entry::of::<fifo::Fifo>(),
-    Entry::of::<shinjuku::Shinjuku>(),
+    Entry::of::<shinjuku::Serving>(),
     Entry::of::<slo::Slo>(),
     Entry::of::<colocate::Colocate>(),
     Entry::of::<tableau::Tableau>(),
+    Entry::of::<rules::Rules>(),
 ];

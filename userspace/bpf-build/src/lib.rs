@@ -14,16 +14,23 @@ impl bindgen::callbacks::ParseCallbacks for PlainBytes {
     }
 }
 
-/// For the build script of `userspace/subsystems/NAME`. From `bpf/NAME/` it leaves `abi.rs` and
+/// The folder `bpf/`, from that of the crate which is being built.
+pub fn sources() -> &'static str {
+    if std::path::Path::new("../../bpf").is_dir() { "../../bpf" } else { "../../../bpf" }
+}
+
+/// For a crate's build script. From `bpf/NAME/` it leaves `abi.rs` and
 /// `NAME_skel.rs` in `OUT_DIR`.
 pub fn compile(name: &str) -> Result<(), Box<dyn Error>> {
-    let folder = format!("../../../bpf/{name}");
+    let root = sources();
+    let folder = format!("{root}/{name}");
     println!("cargo:rerun-if-changed={folder}");
-    println!("cargo:rerun-if-changed=../../../bpf/include");
+    println!("cargo:rerun-if-changed={root}/include");
     bindgen::Builder::default()
         .header(format!("{folder}/abi.h"))
         .allowlist_item("tt_.*|TT_.*")
         .prepend_enum_name(false)
+        .layout_tests(false)
         .parse_callbacks(Box::new(PlainBytes))
         .generate()?
         .write_to_file(PathBuf::from(env::var("OUT_DIR")?).join("abi.rs"))?;

@@ -62,12 +62,15 @@ impl<H: Home> Part for Checked<H> {
     }
 
     fn override_policy(&mut self, policy: Option<&str>, settings: &[Setting]) -> Result<()> {
-        let choice = self.0.choice_mut(0);
+        let mut choice = self.0.choice().clone();
         if let Some(policy) = policy.filter(|policy| *policy != choice.policy) {
-            *choice = Choice::new(policy, &[])?;
+            choice = Choice::new(policy, &[])?;
         }
         choice.set(settings);
-        choice.engine(self.1).map(drop)
+        self.0.complete(0, &mut choice)?;
+        choice.engine(self.1)?;
+        *self.0.choice_mut(0) = choice;
+        Ok(())
     }
 }
 

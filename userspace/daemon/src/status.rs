@@ -57,6 +57,8 @@ pub struct Status {
     pub pid: u32,
     /// Empty when every subsystem that should run does.
     pub failures: Vec<String>,
+    /// Names and patterns that match nothing on this host.
+    pub warnings: Vec<String>,
     health: BTreeMap<String, Health>,
     /// The link, if there is one, and then the subsystems.
     parts: Vec<(&'static str, Box<dyn Part>)>,
@@ -126,6 +128,7 @@ impl Serialize for Status {
         map.serialize_entry("version", &self.version)?;
         map.serialize_entry("pid", &self.pid)?;
         map.serialize_entry("failures", &self.failures)?;
+        map.serialize_entry("warnings", &self.warnings)?;
         self.parts.iter().try_for_each(|(name, part)| map.serialize_entry(name, part))?;
         map.serialize_entry("mechanisms", &self.health)?;
         map.end()
@@ -166,6 +169,7 @@ impl<'de> Deserialize<'de> for Status {
         reader.field("version", |status, version| status.version = version);
         reader.field("pid", |status, pid| status.pid = pid);
         reader.field("failures", |status, failures| status.failures = failures);
+        reader.field("warnings", |status, warnings| status.warnings = warnings);
         reader.field("mechanisms", |status, health| status.health = health);
         reader.field(LINK, Self::add_link);
         Catalogue::BUILT_IN.each(reader).status.map_err(D::Error::custom)

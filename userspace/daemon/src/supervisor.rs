@@ -6,7 +6,7 @@ use std::sync::mpsc::SyncSender;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
-use tracing::{error, info};
+use tracing::{error, info, warn};
 use trimtab_engine::Handle;
 use trimtab_engine::recording::Recorder;
 use trimtab_machinery::cgroups::Cgroup;
@@ -28,6 +28,8 @@ use crate::status::Status;
 const ROUND: Span = Span::secs(1);
 /// Where none can hang, an idle host is left to sleep.
 const DORMANT_ROUND: Span = Span::secs(60);
+/// However often the status is read, looking for what patterns match takes one part in this many of a CPU.
+const SEARCH_REST: u64 = 100;
 
 type Frames = Option<SyncSender<Vec<u8>>>;
 
@@ -51,6 +53,8 @@ struct Running<H: Home> {
     offload: Offload,
     /// That of the first seat.
     channel: usize,
+    /// What matched nothing, and until when that answer serves.
+    unmatched: (Vec<String>, Time),
 }
 
 /// What a reload has checked and will apply.
@@ -102,6 +106,7 @@ impl<H: Home> Running<H> {
     fn start(&mut self, seat: usize, tried: Tried<H::Subsystem>, frames: Frames) -> Result<()> {
         // The old engine is closed before it loses its channel, or it would count that as a fault.
         let link = self.mechanism.open(seat, &tried, frames.is_some())?;
+        self.unmatched.1 = Time(0);
         let Tried { name, choice, driver, program, .. } = tried;
         let (mut driver, placement) =
             self.offload.place(driver, &choice, self.channel + seat, !H::Mechanism::URGENT);
@@ -212,6 +217,15 @@ impl<H: Home> Running<H> {
             }
         }
         Ok(old)
+    }
+
+    fn warnings(&mut self) -> impl Iterator<Item = String> {
+        let began = now();
+        if self.unmatched.1 <= began {
+            let found = H::unmatched(&self.mechanism, &self.config, self.policies);
+            self.unmatched = (found, now() + (now() - began) * SEARCH_REST);
+        }
+        self.unmatched.0.iter().map(|warning| format!("{}: {warning}", H::NAME))
     }
 
     fn describe(&self, seat: usize, mode: Mode) -> PolicyStatus {
@@ -335,6 +349,7 @@ impl<H: Home> Supervisor<H> {
                 policies,
                 offload,
                 channel,
+                unmatched: Default::default(),
             });
         }
         // It has panicked since it was prepared, and starts afresh with this config.
@@ -365,6 +380,8 @@ impl<H: Home> Supervisor<H> {
             let line = format!("{} {verb} {}", running.label(seat), tried.choice.policy);
             result = result.and(running.replace(seat, tried, None).map(|_| info!("{line}")));
         }
+        running.unmatched.1 = Time(0);
+        running.warnings().for_each(|warning| warn!("{}", plain(&warning)));
         result
     }
 }
@@ -429,7 +446,8 @@ impl<H: Home> Service for Supervisor<H> {
 
     fn report(&mut self, status: &mut Status) {
         let _ = self.guarded(|this| {
-            let Some(running) = &this.running else { return Ok(()) };
+            let Some(running) = &mut this.running else { return Ok(()) };
+            status.warnings.extend(running.warnings());
             running.seats.iter().flatten().for_each(|it| it.placement.report(&it.name, status));
             let seats =
                 (0..running.seats.len()).map(|seat| running.describe(seat, this.around.mode));
@@ -452,7 +470,9 @@ impl<H: Home> Service for Supervisor<H> {
         self.guarded(|this| {
             let running = this.on()?;
             let (seat, others) = running.locate(enclave)?;
-            let old = running.swap(&[&[seat], &others[..]].concat(), choice)?;
+            let mut choice = choice.clone();
+            running.config.complete(seat, &mut choice)?;
+            let old = running.swap(&[&[seat], &others[..]].concat(), &choice)?;
             info!("{} now runs {}", running.label(seat), choice.policy);
             Ok(old)
         })

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: MIT OR Apache-2.0 */
 /*
- * Lets a thread tell Trimtab's slo policy the latency class of the request that it is serving.
+ * Lets a thread tell Trimtab the latency class or the deadline of the request that it is serving.
  *
  *	struct trimtab_hints hints;
  *	trimtab_hints_connect(&hints);                            once in a process
@@ -27,6 +27,8 @@
 #define TRIMTAB_HINT_VERSION 1
 #define TRIMTAB_HINT_SLOTS 512
 #define TRIMTAB_HINT_PROBES 32
+/* Of the slots. Their deadlines follow, and take as many. */
+#define TRIMTAB_HINT_BYTES (TRIMTAB_HINT_SLOTS * sizeof(struct trimtab_hint))
 
 enum trimtab_class {
 	TRIMTAB_NO_HINT, /* the class of the thread's cgroup */
@@ -48,11 +50,27 @@ struct trimtab_hints {
 static inline void trimtab_hints_close(struct trimtab_hints *hints)
 {
 	if (hints->page)
-		munmap(hints->page, TRIMTAB_HINT_SLOTS * sizeof(*hints->page));
+		munmap(hints->page, 2 * TRIMTAB_HINT_BYTES);
 	if (hints->socket >= 0)
 		close(hints->socket);
 	hints->page = NULL;
 	hints->socket = -1;
+}
+
+/* A daemon that knows no deadlines shares only the slots, and the deadlines then go unheard. */
+static inline void *trimtab_hints_map(int fd)
+{
+	int access = PROT_READ | PROT_WRITE;
+	void *page = mmap(NULL, 2 * TRIMTAB_HINT_BYTES, access, MAP_SHARED, fd, 0);
+
+	if (page != MAP_FAILED)
+		return page;
+	page = mmap(NULL, 2 * TRIMTAB_HINT_BYTES, access, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	if (page == MAP_FAILED ||
+	    mmap(page, TRIMTAB_HINT_BYTES, access, MAP_SHARED | MAP_FIXED, fd, 0) == page)
+		return page;
+	munmap(page, 2 * TRIMTAB_HINT_BYTES);
+	return MAP_FAILED;
 }
 
 /* Returns 0, or a negative errno. A forked child needs a connection of its own. */
@@ -90,8 +108,7 @@ static inline int trimtab_hints_connect(struct trimtab_hints *hints)
 		memcpy(&fd, CMSG_DATA(rights), sizeof(fd));
 		errno = EPROTO;
 		if (version == TRIMTAB_HINT_VERSION)
-			page = mmap(NULL, TRIMTAB_HINT_SLOTS * sizeof(*hints->page),
-				    PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+			page = trimtab_hints_map(fd);
 		error = errno;
 		close(fd);
 	}
@@ -127,10 +144,21 @@ static inline void trimtab_hint_set(struct trimtab_hint *hint, enum trimtab_clas
 		__atomic_store_n(&hint->latency_class, latency_class, __ATOMIC_RELAXED);
 }
 
+/*
+ * Says when the thread's request is due, in nanoseconds of CLOCK_MONOTONIC, or with 0 that it has
+ * no deadline. That counts in a class that is ordered by deadline.
+ */
+static inline void trimtab_hint_deadline(struct trimtab_hint *hint, uint64_t due)
+{
+	if (hint)
+		__atomic_store_n((uint64_t *)(hint + TRIMTAB_HINT_SLOTS), due, __ATOMIC_RELAXED);
+}
+
 /* Gives the slot back. Call it before the thread exits. */
 static inline void trimtab_hint_close(struct trimtab_hint *hint)
 {
 	trimtab_hint_set(hint, TRIMTAB_NO_HINT);
+	trimtab_hint_deadline(hint, 0);
 	if (hint)
 		__atomic_store_n(&hint->tid, 0, __ATOMIC_RELEASE);
 }

@@ -1,4 +1,4 @@
-//! Lets a thread tell Trimtab's `slo` policy the latency class of the request that it is serving.
+//! Lets a thread tell Trimtab the latency class or the deadline of the request that it is serving.
 //!
 //! A hint is one store to shared memory. Connecting needs no privilege, and without the daemon it
 //! fails and the application carries on. A [`Baton`] hands a CPU from one thread to another.
@@ -20,10 +20,10 @@ use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::os::unix::net::UnixStream;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::Duration;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
-use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 
 pub use baton::Baton;
@@ -42,7 +42,12 @@ struct Slot {
     class: AtomicU32,
 }
 
-type Page = [Slot; SLOTS];
+#[repr(C)]
+struct Page {
+    slots: [Slot; SLOTS],
+    /// A daemon that knows no deadlines shares only the slots.
+    deadlines: [AtomicU64; SLOTS],
+}
 
 /// The classes of the `slo` policy. Under another policy with hints, its first three classes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -91,9 +96,21 @@ impl Hints {
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing of ours.
         let page = unsafe {
-            mmap(std::ptr::null_mut(), size_of::<Page>(), access, MapFlags::SHARED, fd, 0)
+            mmap_anonymous(std::ptr::null_mut(), size_of::<Page>(), access, MapFlags::PRIVATE)
         }?;
-        Ok(Self { page: NonNull::new(page.cast()).expect("mmap never returns null"), socket })
+        let hints =
+            Self { page: NonNull::new(page.cast()).expect("mmap never returns null"), socket };
+        // A mapping that fails may take the one under it away, so this tries elsewhere first.
+        // SAFETY: as for the first, and it is removed before anything can refer to it.
+        let has_deadlines = unsafe {
+            mmap(std::ptr::null_mut(), size_of::<Page>(), access, MapFlags::SHARED, &fd, 0)
+                .and_then(|trial| munmap(trial, size_of::<Page>()))
+        };
+        let bytes =
+            if has_deadlines.is_ok() { size_of::<Page>() } else { size_of::<[Slot; SLOTS]>() };
+        // SAFETY: this replaces part of our own mapping, to which nothing refers yet.
+        unsafe { mmap(page, bytes, access, MapFlags::SHARED | MapFlags::FIXED, &fd, 0) }?;
+        Ok(hints)
     }
 
     /// False once the daemon has exited. Hints are then harmless and unheard until a new connection.
@@ -107,14 +124,15 @@ impl Hints {
         // SAFETY: the mapping lives as long as `self`, and any bits are valid atomics.
         let page = unsafe { self.page.as_ref() };
         let tid = rustix::thread::gettid().as_raw_pid() as u32;
-        let slots = || (0..PROBES).map(|probe| &page[(tid as usize + probe) % SLOTS]);
-        let slot = slots().find(|slot| slot.tid.load(Ordering::Acquire) == tid);
+        let places = || (0..PROBES).map(|probe| (tid as usize + probe) % SLOTS);
+        let slots = || places().map(|place| (&page.slots[place], &page.deadlines[place]));
+        let slot = slots().find(|(slot, _)| slot.tid.load(Ordering::Acquire) == tid);
         let slot = slot.or_else(|| {
-            slots().find(|slot| {
+            slots().find(|(slot, _)| {
                 slot.tid.compare_exchange(0, tid, Ordering::AcqRel, Ordering::Acquire).is_ok()
             })
         });
-        slot.map(|slot| ThreadHint { slot, same_thread: PhantomData })
+        slot.map(|(slot, deadline)| ThreadHint { slot, deadline, same_thread: PhantomData })
             .ok_or_else(|| io::Error::other("the hint page is full"))
     }
 }
@@ -129,6 +147,7 @@ impl Drop for Hints {
 /// One thread's hint. Dropping it gives the slot back.
 pub struct ThreadHint<'a> {
     slot: &'a Slot,
+    deadline: &'a AtomicU64,
     same_thread: PhantomData<*const ()>,
 }
 
@@ -138,8 +157,17 @@ impl ThreadHint<'_> {
         self.slot.class.store(class as u32, Ordering::Relaxed);
     }
 
-    /// Goes back to the class of the thread's cgroup.
+    /// Says when its request is due, which counts in a class that is ordered by deadline.
+    pub fn set_deadline(&self, due: Instant) {
+        let clock = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+        let (clock, now) = (Duration::try_from(clock).unwrap_or_default(), Instant::now());
+        let due = clock.saturating_add(due - now).saturating_sub(now - due);
+        self.deadline.store(due.as_nanos().clamp(1, i64::MAX as u128) as u64, Ordering::Relaxed);
+    }
+
+    /// Goes back to the class of the thread's cgroup, and to that class's deadline.
     pub fn clear(&self) {
+        self.deadline.store(0, Ordering::Relaxed);
         self.slot.class.store(0, Ordering::Relaxed);
     }
 }

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use trimtab_policy::Span;
+use trimtab_policy::sched::wire::{self, bucket_bound as bound};
 
 /// How long tasks waited for a CPU: a count for each upper bound in nanoseconds.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -10,12 +11,10 @@ pub struct Waits(pub Vec<(u64, u64)>);
 
 impl Waits {
     /// The first bucket ends just past 2 to this power.
-    pub const SHIFT: u32 = 8;
+    pub const SHIFT: u32 = wire::abi::TT_WAIT_SHIFT;
 
     /// From BPF's counts, of which there are four to each doubling.
     pub fn from_buckets(counts: &[u64]) -> Self {
-        let bound =
-            |bucket: usize| (5 + bucket as u64 % 4) << (bucket / 4 + Self::SHIFT as usize - 2);
         Self(
             counts
                 .iter()
@@ -41,14 +40,7 @@ impl Waits {
 
     /// The wait that this share of dispatches stayed under. It is at most a quarter too high.
     pub fn quantile(&self, share: f64) -> Option<Span> {
-        let wanted = (self.0.iter().map(|(_, count)| count).sum::<u64>() as f64 * share)
-            .ceil()
-            .max(1.0) as u64;
-        let mut seen = 0;
-        self.0.iter().find_map(|(bound, count)| {
-            seen += count;
-            (seen >= wanted).then_some(Span(*bound))
-        })
+        wire::quantile(self.0.iter().copied(), share)
     }
 }
 

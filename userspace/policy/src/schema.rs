@@ -37,7 +37,8 @@ impl Schema {
     pub fn of<S: Subsystem>() -> Result<Self, String> {
         let schema = || {
             // A pattern is read from text, and takes no empty one.
-            let mut tracer = Tracer::new(TracerConfig::default().default_borrowed_str_value("a"));
+            let config = TracerConfig::default().default_borrowed_str_value("a");
+            let mut tracer = Tracer::new(config.default_string_value("a".to_owned()));
             for Nested(trace) in S::ENUMS {
                 trace(&mut tracer)?;
             }

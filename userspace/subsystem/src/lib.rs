@@ -11,6 +11,7 @@ pub mod samples;
 mod seats;
 pub mod text;
 pub mod trial;
+pub mod unmatched;
 
 use std::any::Any;
 use std::fmt::Debug;
@@ -53,6 +54,11 @@ pub trait Section: Clone + PartialEq + Debug + Serialize + 'static {
     /// Each seat's name and policy. Seats of the same name are swapped together.
     fn choices(&self) -> Vec<(&str, &Choice)> {
         vec![("", self.choice())]
+    }
+
+    /// Adds what the section says of a policy that a swap or a flag has chosen for a seat.
+    fn complete(&self, _seat: usize, _choice: &mut Choice) -> Result<()> {
+        Ok(())
     }
 
     /// Whether going from this to another empties every seat.
@@ -104,6 +110,15 @@ pub trait Home: Default + 'static {
         _policies: Policies<Self>,
     ) -> Result<Vec<(String, Pattern)>> {
         Ok(Vec::new())
+    }
+
+    /// A warning for each name or pattern in force that matches nothing on this host.
+    fn unmatched(
+        _mechanism: &Self::Mechanism,
+        config: &Self::Config,
+        policies: Policies<Self>,
+    ) -> Vec<String> {
+        unmatched::cgroups(&Self::patterns(config, policies).unwrap_or_default())
     }
 
     /// Removes what a dead daemon has left, beside its journal and its pins.

@@ -1,6 +1,7 @@
 //! The cgroup v2 tree. It is written only through a journal.
 
 mod follower;
+mod paths;
 mod watch;
 
 use std::fs;
@@ -9,6 +10,7 @@ use std::path::PathBuf;
 
 use trimtab_policy::Pattern;
 
+pub use paths::Paths;
 pub use watch::Watch;
 
 use crate::journal::Setting;

@@ -5,14 +5,24 @@
 //! with a plan; the tasks of a class ordered by [`Order::Transactions`] are then its to place.
 
 mod bench;
+mod conditions;
 mod plan;
+mod share;
+mod thread;
+#[doc(hidden)]
+pub mod wire;
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-pub use bench::{Bench, Job, JobId};
-pub use plan::{Class, MAX_CLASSES, Order, Plan, PlanError, SLICE_RANGE};
+#[doc(hidden)]
+pub use bench::machine;
+pub use bench::{Bench, Job, JobId, Step};
+pub use conditions::{Condition, List, Name, Names, Ports, User, Users};
+pub use plan::{Class, DEFAULT_LOAN, MAX_CLASSES, Order, Plan, PlanError, SLICE_RANGE};
+pub use share::Share;
+pub use thread::{Discipline, Thread};
 
 use crate::{CpuId, CpuSet, Decisions, Nested, Span, Subsystem};
 
@@ -32,6 +42,7 @@ impl Subsystem for Sched {
         Nested::of::<When>(),
         Nested::of::<Order>(),
         Nested::of::<PlanError>(),
+        Nested::of::<Discipline>(),
     ];
     const VERSION_1: &str = include_str!("../version-1/sched.json");
 }
@@ -87,6 +98,9 @@ pub struct Task {
     pub cgroup: CgroupId,
     /// Its tenant.
     pub tenant: TenantId,
+    /// Under [`Plan::threads`], who has just woken it. `None` for a timer or a device.
+    #[serde(default)]
+    pub waker: Option<TaskId>,
 }
 
 impl Task {
@@ -133,6 +147,16 @@ pub struct Load {
     pub waited: Span,
     /// The CPU time that it had.
     pub ran: Span,
+    /// Under [`Plan::percentiles`], the median wait, unless there was none. This and the next two are
+    /// at most a quarter too high.
+    #[serde(default)]
+    pub p50: Option<Span>,
+    /// The wait that nine in ten stayed under.
+    #[serde(default)]
+    pub p90: Option<Span>,
+    /// The wait that 99 in 100 stayed under.
+    #[serde(default)]
+    pub p99: Option<Span>,
 }
 
 impl Load {
@@ -200,6 +224,11 @@ pub enum Event {
     Load(Span, Vec<Load>),
     /// A revised plan was dropped, and the one before it stays in force.
     PlanRefused(Box<PlanError>),
+    /// Under [`Plan::threads`], who a thread is. This comes when it first wants a CPU, ahead of any
+    /// `Runnable`, and again after a rename, an exec or any other change.
+    Thread(Box<Thread>),
+    /// Such a thread has exited, or has left the enclave.
+    Exited(TaskId),
 }
 
 /// When a transaction takes its CPU.

@@ -4,15 +4,21 @@ use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
+use super::{List, Names, Ports, Share, Users};
 use crate::{CpuSet, Patterns, Span};
 
 /// The most classes in a plan.
 pub const MAX_CLASSES: usize = 8;
 const MAX_PATTERNS: usize = 1024;
+const MAX_MATCHES: usize = super::wire::abi::TT_MAX_MATCHES as usize;
 
 /// The slices that the host accepts. Below this range a CPU would do little but switch.
 pub const SLICE_RANGE: RangeInclusive<Span> = Span::micros(10)..=Span::millis(100);
 
+/// What [`Plan::loan`] is unless a plan says.
+pub const DEFAULT_LOAN: Span = Span::millis(50);
+
+const LOAN_RANGE: RangeInclusive<Span> = Span::ZERO..=Span::secs(1);
 const FEEDBACK_RANGE: RangeInclusive<Span> = Span::millis(1)..=Span::secs(10);
 const DEADLINE_RANGE: RangeInclusive<Span> = Span::ZERO..=Span::secs(10);
 
@@ -25,9 +31,10 @@ pub enum Order {
     Fifo,
     /// Least CPU time over weight first, down the cgroup tree. Sleep earns up to one slice of credit.
     VirtualTime,
-    /// Least CPU time since waking first. Tasks that have had 16 slices take long turns, by weight.
+    /// Least CPU time first, since waking or taking a request from a socket. Tasks that have had 16
+    /// slices take long turns, by weight.
     LeastService,
-    /// Earliest first, where a task is due this long after it begins to wait.
+    /// Earliest first. A task is due when its hint says or, with none, this long after it begins to wait.
     Deadline(Span),
     /// As the policy says, task by task. A plan may have one such class.
     Transactions,
@@ -64,6 +71,28 @@ pub struct Class {
     /// A task still never waits while a CPU is idle.
     #[serde(default)]
     pub packs: bool,
+    /// The names of the threads that belong here. With this or any of the next three, a plan goes by
+    /// [`Plan::first_match`].
+    #[serde(default)]
+    pub threads: Names,
+    /// The names of their processes.
+    #[serde(default)]
+    pub processes: Names,
+    /// Their effective users.
+    #[serde(default)]
+    pub users: Users,
+    /// The TCP or UDP ports from which they have taken their requests.
+    #[serde(default)]
+    pub ports: List<Ports>,
+    /// While it has had less of the enclave's CPU time than this, it goes before the other classes.
+    #[serde(default)]
+    pub min_share: Option<Share>,
+    /// While it has had more, it goes after them. It still gets the time that nobody else wants.
+    #[serde(default)]
+    pub max_share: Option<Share>,
+    /// Whether later classes are kept off the SMT siblings of a CPU while it runs there.
+    #[serde(default)]
+    pub whole_cores: bool,
 }
 
 impl Class {
@@ -81,7 +110,61 @@ impl Class {
             min_speed: None,
             max_speed: None,
             packs: false,
+            threads: List::default(),
+            processes: List::default(),
+            users: List::default(),
+            ports: List::default(),
+            min_share: None,
+            max_share: None,
+            whole_cores: false,
         }
+    }
+
+    /// Sets [`Self::threads`].
+    #[must_use]
+    pub fn threads(self, threads: &Names) -> Self {
+        Self { threads: threads.clone(), ..self }
+    }
+
+    /// Sets [`Self::processes`].
+    #[must_use]
+    pub fn processes(self, processes: &Names) -> Self {
+        Self { processes: processes.clone(), ..self }
+    }
+
+    /// Sets [`Self::users`].
+    #[must_use]
+    pub fn users(self, users: &Users) -> Self {
+        Self { users: users.clone(), ..self }
+    }
+
+    /// Sets [`Self::ports`].
+    #[must_use]
+    pub fn ports(self, ports: &List<Ports>) -> Self {
+        Self { ports: ports.clone(), ..self }
+    }
+
+    /// Sets [`Self::min_share`].
+    #[must_use]
+    pub fn at_least(self, share: Share) -> Self {
+        Self { min_share: Some(share), ..self }
+    }
+
+    /// Sets [`Self::max_share`].
+    #[must_use]
+    pub fn at_most(self, share: Share) -> Self {
+        Self { max_share: Some(share), ..self }
+    }
+
+    /// Sets [`Self::whole_cores`].
+    #[must_use]
+    pub fn whole_cores(self) -> Self {
+        Self { whole_cores: true, ..self }
+    }
+
+    /// How many names, users and ranges of ports it has.
+    pub fn conditions(&self) -> usize {
+        self.threads.0.len() + self.processes.0.len() + self.users.0.len() + self.ports.0.len()
     }
 
     /// Sets [`Self::cgroups`].
@@ -128,7 +211,7 @@ impl Class {
 pub struct Plan {
     /// In order of priority: a CPU serves the first that has a task waiting.
     pub classes: Vec<Class>,
-    /// The index of the class for tasks that no class's cgroups cover.
+    /// The index of the class for tasks that belong to no other.
     pub default_class: usize,
     /// Whether threads may choose their class by a hint. Any may step down to a later class.
     pub hints: bool,
@@ -142,6 +225,25 @@ pub struct Plan {
     pub watch: bool,
     /// How often the policy hears each class's load. If it then stalls, the built-in plan takes over.
     pub feedback: Option<Span>,
+    /// Whether a task is in the first class whose every condition it meets, of cgroups, threads,
+    /// processes, users and ports. A class with none has only the tasks that default to it or claim it.
+    /// Otherwise a task is in the class whose cgroups cover it most closely.
+    #[serde(default)]
+    pub first_match: bool,
+    /// The most CPU time that a lock's holder gets in the class of a task that sleeps on the lock.
+    /// `None` is [`DEFAULT_LOAN`], and zero lends nothing.
+    #[serde(default)]
+    pub loan: Option<Span>,
+    /// Whether [`Order::LeastService`] counts only from a wake-up, and not from a new request too.
+    /// That spares every read from a socket a hook.
+    #[serde(default)]
+    pub ignores_requests: bool,
+    /// Whether the policy hears who each thread is, when that changes, when it exits, and who wakes it.
+    #[serde(default)]
+    pub threads: bool,
+    /// Whether each class's load has percentiles of its waits.
+    #[serde(default)]
+    pub percentiles: bool,
 }
 
 impl Plan {
@@ -156,7 +258,17 @@ impl Plan {
             prompt: false,
             watch: false,
             feedback: None,
+            first_match: false,
+            loan: None,
+            ignores_requests: false,
+            threads: false,
+            percentiles: false,
         }
+    }
+
+    /// Whether it goes by [`Self::first_match`], as asked or because a class needs that.
+    pub fn takes_first_match(&self) -> bool {
+        self.first_match || self.classes.iter().any(|class| class.conditions() > 0)
     }
 
     /// What BPF runs when there is no engine.
@@ -189,7 +301,19 @@ impl Plan {
         if patterns.sum::<usize>() + self.tenants.0.len() > MAX_PATTERNS {
             return Err(PlanError::Patterns);
         }
+        if self.classes.iter().map(Class::conditions).sum::<usize>() > MAX_MATCHES {
+            return Err(PlanError::Conditions);
+        }
+        within("loan", self.loan.unwrap_or_default(), &LOAN_RANGE)?;
+        let mut promised = Share::default();
         for (index, class) in self.classes.iter().enumerate() {
+            let (least, most) = (class.min_share.unwrap_or_default(), class.max_share);
+            promised.0 = promised.0.saturating_add(least.0);
+            if most.is_some_and(|most| most < least || most > Share::ALL) {
+                return Err(PlanError::Share(class.name.chars().take(40).collect()));
+            } else if promised > Share::ALL {
+                return Err(PlanError::Promised);
+            }
             let earlier = &self.classes[..index];
             let plain = class
                 .name
@@ -221,6 +345,7 @@ impl Plan {
                 .0
                 .iter()
                 .find(|cgroup| earlier.iter().any(|other| other.cgroups.0.contains(cgroup)))
+                .filter(|_| !self.takes_first_match())
             {
                 return Err(PlanError::Cgroup(twice.to_string()));
             }
@@ -273,6 +398,15 @@ pub enum PlanError {
     /// A class's bounds on frequency make no range.
     #[error("the class {0:?} needs a max_speed from 1 to 100, and a min_speed no higher")]
     Speed(String),
+    /// BPF has no room for them.
+    #[error("a plan can have at most {MAX_MATCHES} names, users and ranges of ports in all")]
+    Conditions,
+    /// A class's bounds on its share make no range.
+    #[error("the class {0:?} needs a max_share of at most 100%, and a min_share no higher")]
+    Share(String),
+    /// The least shares cannot all be had.
+    #[error("the classes' min_share add up to more than 100%")]
+    Promised,
 }
 
 #[cfg(test)]
@@ -291,6 +425,19 @@ mod tests {
         for (least, most) in [(0, 0), (60, 50), (0, 101), (101, 100)] {
             assert_eq!(check(&[fifo("a").speed(least..=most)]), Err(PlanError::Speed("a".into())));
         }
+        let [little, most] = [41, 60].map(Share::percent);
+        let backwards = fifo("a").at_least(most).at_most(little);
+        assert_eq!(check(&[backwards]), Err(PlanError::Share("a".into())));
+        assert_eq!(
+            check(&[fifo("a").at_least(most), fifo("b").at_least(little)]),
+            Err(PlanError::Promised)
+        );
+        let names = |count| vec!["w*"; count].join(",").parse().unwrap();
+        assert_eq!(check(&[fifo("a").threads(&names(129))]), Err(PlanError::Conditions));
+        assert_eq!(
+            check(&[fifo("a").cgroups(&web).threads(&names(128)), fifo("b").cgroups(&web)]),
+            Ok(())
+        );
         assert_eq!(check(&[]), Err(PlanError::Classes));
         assert_eq!(check(&[class("a"), class("b")]), Err(PlanError::Engines));
         assert_eq!(check(&[fifo("a"), fifo("a")]), Err(PlanError::Name("a".into())));

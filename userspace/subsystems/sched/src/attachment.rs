@@ -11,7 +11,6 @@ use anyhow::{Context, Result, bail};
 use tracing::{error, info, warn};
 use trimtab_engine::Handle;
 use trimtab_link::{Closed, Link, Step};
-use trimtab_machinery::cgroups::Cgroup;
 use trimtab_machinery::station::Standing;
 use trimtab_machinery::topology::Topology;
 use trimtab_machinery::{Backoff, crew, local_agent, now};
@@ -58,13 +57,19 @@ impl Attachment {
         self.scheduler.as_ref()?.enclaves().get(index)
     }
 
+    /// The last plan of a seat's policy.
+    pub fn plan(&self, seat: usize) -> Option<Plan> {
+        let revised = self.enclave(seat).and_then(|enclave| Some(enclave.plan()?.0));
+        revised.or_else(|| Some(self.seated.get(&seat)?.1.clone()))
+    }
+
     pub fn topology(&self) -> Result<Topology> {
         let attached = self.scheduler.as_ref().map(|scheduler| scheduler.topology().clone());
         Ok(attached.map_or_else(Topology::read, Ok)?)
     }
 
     pub fn configure(&mut self, bounds: Bounds, division: Division) -> Result<()> {
-        let same = self.division.as_ref().is_some_and(|(_, old)| *old == division);
+        let same = self.division.as_ref().is_some_and(|(_, old)| old.seats_like(&division));
         match &mut self.scheduler {
             Some(scheduler) if !same => {
                 scheduler.divide_among(&division.enclaves, &division.engines)?
@@ -72,7 +77,10 @@ impl Attachment {
             None if self.mode != Mode::Observe => self.attach(bounds, &division)?,
             _ => {}
         }
-        self.scheduler.iter().for_each(|scheduler| scheduler.set_bounds(bounds));
+        for scheduler in self.scheduler.iter() {
+            scheduler.set_bounds(bounds);
+            scheduler.set_lenders(&division.lenders);
+        }
         self.division = Some((bounds, division));
         Ok(())
     }
@@ -83,6 +91,7 @@ impl Attachment {
         if division.engines.iter().any(|count| *count > 1) {
             scheduler.divide_among(&division.enclaves, &division.engines)?;
         }
+        scheduler.set_lenders(&division.lenders);
         if history.hints.is_none() {
             let pages = scheduler.hint_pages()?;
             if let Some(socket) = history.hint_socket.take() {
@@ -160,13 +169,6 @@ impl Seats<Sched> for Attachment {
         recording: bool,
     ) -> Result<Option<Favouring>> {
         let plan = first_plan(tried)?;
-        let is_enclave =
-            self.division.as_ref().is_some_and(|(_, it)| (1..=it.enclaves.len()).contains(&seat));
-        let names_cgroups = !plan.tenants.0.is_empty()
-            || plan.classes.iter().any(|class| !class.cgroups.0.is_empty());
-        if let (true, Err(error)) = (names_cgroups || is_enclave, Cgroup::root()) {
-            warn!("rules that name cgroups match nothing: {error}");
-        }
         self.seated.insert(seat, (tried.name.clone(), plan.clone()));
         if self.mode == Mode::Observe {
             return Ok(None);
@@ -179,7 +181,10 @@ impl Seats<Sched> for Attachment {
     }
 
     fn await_start(&self, seat: usize) -> Result<()> {
-        Ok(self.enclave(seat).map_or(Ok(()), |enclave| enclave.await_start(PATIENCE))?)
+        self.enclave(seat).map_or(Ok(()), |enclave| enclave.await_start(PATIENCE))?;
+        // So that the hooks which its plan needs are there when a swap returns.
+        self.scheduler.iter().for_each(Scheduler::take_notices);
+        Ok(())
     }
 
     /// The rest of it is in the enclave's own figures.

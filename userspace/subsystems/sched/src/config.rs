@@ -8,9 +8,11 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 use trimtab_machinery::topology::Topology;
-use trimtab_policy::sched::{Cpu, Sched};
-use trimtab_policy::{CpuSet, Entry, Pattern, Patterns, Span};
+use trimtab_policy::sched::{Cpu, Sched, wire};
+use trimtab_policy::{CpuSet, Entry, Pattern, Patterns, Span, Value};
 
+use crate::census;
+use crate::classes::{self, WrittenClasses, write_choice};
 use crate::rehearsal::{first_plan, try_out};
 use trimtab_subsystem::Section;
 use trimtab_subsystem::choice::{Choice, WrittenParams};
@@ -21,8 +23,11 @@ pub const TOP: &str = "top";
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Config {
-    #[serde(flatten)]
+    #[serde(flatten, serialize_with = "write_choice")]
     pub choice: Choice,
+    /// Those of the top level and of each enclave, which outlast a swap.
+    #[serde(skip)]
+    classes: Vec<Option<Value>>,
     deadline: Span,
     max_wait: Span,
     lag: Span,
@@ -37,7 +42,9 @@ pub struct Enclave {
     pub name: String,
     cpus: CpuSet,
     cgroups: Patterns,
-    #[serde(flatten)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    lend: bool,
+    #[serde(flatten, serialize_with = "write_choice")]
     pub choice: Choice,
     #[serde(skip_serializing_if = "is_one")]
     engines: usize,
@@ -52,9 +59,15 @@ fn is_one(count: &usize) -> bool {
 pub struct Division {
     pub enclaves: Vec<Territory>,
     pub engines: Vec<usize>,
+    /// The enclaves that lend their idle CPUs, where the first is 1.
+    pub lenders: Vec<usize>,
 }
 
 impl Division {
+    pub fn seats_like(&self, other: &Self) -> bool {
+        (&self.enclaves, &self.engines) == (&other.enclaves, &other.engines)
+    }
+
     /// One to each seat.
     pub fn parts(&self, topology: &Topology) -> Vec<Part> {
         layout::parts(&self.enclaves, &self.engines, topology)
@@ -78,7 +91,12 @@ impl Config {
 
     pub fn division(&self) -> Division {
         let engines = [self.engines].into_iter().chain(self.enclaves.iter().map(|it| it.engines));
-        Division { enclaves: self.territories(), engines: engines.collect() }
+        let lenders = (1..).zip(&self.enclaves).filter(|(_, it)| it.lend).map(|(index, _)| index);
+        Division {
+            enclaves: self.territories(),
+            engines: engines.collect(),
+            lenders: lenders.collect(),
+        }
     }
 
     /// By seat, the index of its enclave, where 0 is the top level.
@@ -88,24 +106,21 @@ impl Config {
         (0..=self.enclaves.len()).chain(further).collect()
     }
 
-    /// Every cgroup pattern, with where it is used. Only a built-in policy's can be known.
+    /// The enclaves' own cgroup patterns, with where each is used.
+    pub fn enclave_patterns(&self) -> Vec<(String, Pattern)> {
+        let each = self.enclaves.iter().flat_map(|enclave| {
+            enclave.cgroups.0.iter().map(|it| (format!("enclave {}", enclave.name), it.clone()))
+        });
+        each.collect()
+    }
+
+    /// Those, and the policies'. Only a built-in policy's can be known.
     pub fn patterns(&self, catalogue: &[Entry<Sched>]) -> Result<Vec<(String, Pattern)>> {
-        let mut found = Vec::new();
-        let mut note = |place: String, list: &Patterns| {
-            found.extend(list.0.iter().map(|pattern| (place.clone(), pattern.clone())))
-        };
-        self.enclaves
-            .iter()
-            .for_each(|enclave| note(format!("enclave {}", enclave.name), &enclave.cgroups));
+        let mut found = self.enclave_patterns();
         let firsts = self.choices().into_iter().take(1 + self.enclaves.len());
         for (name, choice) in firsts.filter(|(_, choice)| !choice.is_program()) {
             let tried = try_out(choice, catalogue, &sample_machine())?;
-            let plan = first_plan(&tried)?;
-            note(format!("{name}: tenants"), &plan.tenants);
-            for class in &plan.classes {
-                note(format!("{name}: class {}", class.name), &class.cgroups);
-                note(format!("{name}: may claim {}", class.name), &class.claimants);
-            }
+            found.extend(census::patterns(name, first_plan(&tried)?));
         }
         Ok(found)
     }
@@ -129,8 +144,12 @@ impl Section for Config {
             .map_or(&mut self.choice, |enclave| &mut self.enclaves[enclave].choice)
     }
 
+    fn complete(&self, seat: usize, choice: &mut Choice) -> Result<()> {
+        classes::complete(choice, self.classes[self.heads()[seat]].as_ref())
+    }
+
     fn unseats(&self, next: &Self) -> bool {
-        self.division() != next.division()
+        !self.division().seats_like(&next.division())
     }
 }
 
@@ -150,6 +169,8 @@ pub struct Written {
     lag: Option<Spanned<Span>>,
     engines: Option<Spanned<usize>>,
     #[serde(default)]
+    class: WrittenClasses,
+    #[serde(default)]
     enclave: Vec<WrittenEnclave>,
 }
 
@@ -162,7 +183,11 @@ struct WrittenEnclave {
     policy: Spanned<String>,
     #[serde(default)]
     params: WrittenParams,
+    #[serde(default)]
+    class: WrittenClasses,
     engines: Option<Spanned<usize>>,
+    #[serde(default)]
+    lend: bool,
 }
 
 /// `spare` is how many further engines there is still room for.
@@ -180,11 +205,14 @@ fn check_engines(written: Option<Spanned<usize>>, spare: &mut usize) -> Result<u
 
 fn check_choice(
     policy: Option<&Spanned<String>>,
-    params: &WrittenParams,
+    (params, class): (&WrittenParams, &WrittenClasses),
     folder: &Path,
     catalogue: &[Entry<Sched>],
 ) -> Result<Choice, Mistake> {
-    let choice = Choice::check(policy, params, folder, catalogue)?;
+    let implied = classes::implied_policy(class);
+    let policy = policy.or(implied.as_ref());
+    let choice =
+        Choice::check(policy, &classes::add_to(params, class, policy)?, folder, catalogue)?;
     if !choice.is_program() {
         let place = policy.map(Spanned::span).unwrap_or_default();
         let tried = try_out(&choice, catalogue, &sample_machine());
@@ -236,9 +264,17 @@ impl WrittenEnclave {
                 ));
             }
         }
-        let choice = check_choice(Some(&self.policy), &self.params, folder, catalogue)?;
+        let choice =
+            check_choice(Some(&self.policy), (&self.params, &self.class), folder, catalogue)?;
         let engines = check_engines(self.engines.clone(), spare)?;
-        Ok(Enclave { name: name.clone(), cpus, cgroups: cgroups.clone(), choice, engines })
+        Ok(Enclave {
+            name: name.clone(),
+            cpus,
+            cgroups: cgroups.clone(),
+            lend: self.lend,
+            choice,
+            engines,
+        })
     }
 }
 
@@ -247,19 +283,27 @@ impl Written {
         let bounded = |written, default: Span, range| {
             within(written, range).map(|span| span.unwrap_or(default))
         };
+        let [deadline, max_wait, lag] = wire::DEFAULT_BOUNDS;
         let mut spare = MAX_ENCLAVES.saturating_sub(1 + self.enclave.len());
         let mut config = Config {
-            choice: check_choice(self.policy.as_ref(), &self.params, folder, catalogue)?,
+            choice: check_choice(
+                self.policy.as_ref(),
+                (&self.params, &self.class),
+                folder,
+                catalogue,
+            )?,
+            classes: Vec::new(),
             // The upper bounds leave room under the kernel's stall timeout of 30 s.
-            deadline: bounded(self.deadline, Span::millis(20), Span::millis(1)..=Span::secs(10))?,
-            max_wait: bounded(self.max_wait, Span::millis(250), Span::millis(20)..=Span::secs(10))?,
-            lag: bounded(self.lag, Span::millis(50), Span::millis(5)..=Span::secs(10))?,
+            deadline: bounded(self.deadline, deadline, Span::millis(1)..=Span::secs(10))?,
+            max_wait: bounded(self.max_wait, max_wait, Span::millis(20)..=Span::secs(10))?,
+            lag: bounded(self.lag, lag, Span::millis(5)..=Span::secs(10))?,
             engines: check_engines(self.engines, &mut spare)?,
             enclaves: Vec::new(),
         };
         for enclave in &self.enclave {
             config.enclaves.push(enclave.check(&config.enclaves, &mut spare, folder, catalogue)?);
         }
+        config.classes = config.choices().iter().map(|(_, choice)| classes::kept(choice)).collect();
         Ok(config)
     }
 }

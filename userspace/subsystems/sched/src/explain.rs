@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use crate::mechanism::{Enclave, GroupStats, Scheduler};
 use trimtab_machinery::cgroups::Cgroup;
-use trimtab_policy::sched::{Plan, Refusal};
+use trimtab_policy::sched::{Class, Plan, Refusal};
 use trimtab_policy::{Patterns, Span, Time};
 
 use super::config::Config;
@@ -70,18 +70,52 @@ pub fn explain(config: &Config, attachment: &Attachment, cgroup: &Cgroup) -> Vec
     notes
 }
 
+fn terms(class: &Class) -> String {
+    let each = [
+        Some(format!("the class {}, with a slice of {}", class.name, class.slice)),
+        class.cpus.map(|cpus| format!("on CPUs [{cpus}]")),
+        class.min_share.map(|share| format!("at least {share} of the CPU time")),
+        class.max_share.map(|share| format!("at most {share} while others wait")),
+        class.whole_cores.then(|| "on whole cores".to_owned()),
+    ];
+    each.into_iter().flatten().collect::<Vec<_>>().join(", ")
+}
+
+/// What a class asks of a task beside its cgroup.
+fn conditions(class: &Class) -> String {
+    let each = [
+        ("thread name", class.threads.to_string()),
+        ("process name", class.processes.to_string()),
+        ("user", class.users.to_string()),
+        ("request's port", class.ports.to_string()),
+    ];
+    let given = each.into_iter().filter(|(_, list)| !list.is_empty());
+    given.map(|(what, list)| format!("its {what} matches {list}")).collect::<Vec<_>>().join(" and ")
+}
+
 fn classes(plan: &Plan, since: Option<Time>, path: &str) -> Vec<Remark> {
-    let ruled = Patterns::best_of(plan.classes.iter().map(|class| &class.cgroups), path);
+    let mut notes = Vec::new();
+    let mut ruled = Patterns::best_of(plan.classes.iter().map(|class| &class.cgroups), path);
+    if plan.takes_first_match() {
+        ruled = plan.classes.iter().enumerate().find_map(|(index, class)| {
+            let cover = class.cgroups.closest(path).map(|(_, pattern)| (index, pattern));
+            if class.conditions() > 0 && (cover.is_some() || class.cgroups.0.is_empty()) {
+                let reason = format!("a thread is there if {}", conditions(class));
+                notes.push(Remark::new(
+                    since,
+                    format!("may have threads in {}", terms(class)),
+                    reason,
+                ));
+            }
+            cover.filter(|_| class.conditions() == 0)
+        });
+    }
     let class = &plan.classes[ruled.map_or(plan.default_class, |(class, _)| class)];
-    let place = class.cpus.map_or(String::new(), |cpus| format!(", on CPUs [{cpus}]"));
     let reason = ruled.map_or("that is the plan's default class".to_owned(), |(_, pattern)| {
         format!("the class's pattern {pattern} covers it")
     });
-    let mut notes = vec![Remark::new(
-        since,
-        format!("is in the class {}, with a slice of {}{place}", class.name, class.slice),
-        reason,
-    )];
+    let verb = if notes.is_empty() { "is" } else { "is otherwise" };
+    notes.push(Remark::new(since, format!("{verb} in {}", terms(class)), reason));
     for class in plan.classes.iter().filter(|_| plan.hints) {
         let claim = class.claimants.closest(path);
         notes.extend(claim.map(|(_, pattern)| {

@@ -1,8 +1,9 @@
 //! The sched subsystem: a sched_ext scheduler, divided into enclaves that each have a policy.
 
-trimtab_machinery::abi!();
 mod attachment;
+mod census;
 mod checks;
+mod classes;
 mod config;
 mod explain;
 pub mod mechanism;
@@ -17,13 +18,13 @@ use anyhow::{Result, ensure};
 use trimtab_machinery::Remark;
 use trimtab_machinery::cgroups::Cgroup;
 use trimtab_machinery::probe::Check;
-use trimtab_policy::Pattern;
-use trimtab_policy::sched::Sched;
+use trimtab_policy::sched::{Sched, wire::abi};
+use trimtab_policy::{CpuSet, Pattern};
 use trimtab_subsystem::choice::Choice;
 use trimtab_subsystem::config::Mistake;
 use trimtab_subsystem::report::PolicyStatus;
 use trimtab_subsystem::trial::Tried;
-use trimtab_subsystem::{Home, Mode, NoRequest, Policies, control};
+use trimtab_subsystem::{Home, Mode, NoRequest, Policies, Section, control, unmatched};
 
 use attachment::{Attachment, History};
 use config::{Config, Written};
@@ -65,6 +66,18 @@ impl Home for Scheduling {
 
     fn patterns(config: &Config, policies: Policies<Self>) -> Result<Vec<(String, Pattern)>> {
         config.patterns(policies)
+    }
+
+    /// By the plans in force, so a policy's program and a revised plan are covered too.
+    fn unmatched(attachment: &Attachment, config: &Config, _: Policies<Self>) -> Vec<String> {
+        let (mut patterns, mut others) = (config.enclave_patterns(), Vec::new());
+        let firsts = config.choices().into_iter().take(1 + config.enclaves.len());
+        for (seat, (name, _)) in firsts.enumerate() {
+            let Some(plan) = attachment.plan(seat) else { continue };
+            patterns.extend(census::patterns(name, &plan));
+            others.extend(census::unmatched(name, &plan, Path::new("/proc")));
+        }
+        [unmatched::cgroups(&patterns), others].concat()
     }
 
     fn remove_leftovers() {
@@ -111,6 +124,8 @@ impl Home for Scheduling {
             config.enclaves[seat - 1].name,
             topology.online()
         );
+        let offline = topology.possible - topology.online();
+        classes::check_cpus(choice, &(CpuSet::ALL - territory.cpus - offline))?;
         rehearsal::try_out(choice, policies, &topology.within(&territory.cpus))
     }
 
@@ -125,5 +140,18 @@ impl Home for Scheduling {
 
     fn explain(attachment: &Attachment, config: &Config, cgroup: &Cgroup) -> Vec<Remark> {
         explain::explain(config, attachment, cgroup)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_abi_that_policies_build_with_is_that_of_the_header() {
+        let bare =
+            |text: &str| text.replace([' ', '\n', ','], "").split_once("*/").unwrap().1.to_owned();
+        let fresh = concat!(env!("OUT_DIR"), "/abi.rs");
+        let kept = include_str!("../../../policy/src/sched/wire/abi.rs");
+        let same = bare(&std::fs::read_to_string(fresh).unwrap()) == bare(kept);
+        assert!(same, "copy {fresh} to userspace/policy/src/sched/wire/");
     }
 }

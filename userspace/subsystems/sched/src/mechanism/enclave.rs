@@ -1,6 +1,6 @@
 //! An enclave's standing state: its plan, who may revise it, and what has been decided in it.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::mem::offset_of;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU8, AtomicU32, Ordering::SeqCst};
@@ -8,18 +8,20 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
 use libbpf_rs::MapHandle;
-use trimtab_policy::sched::{Cpu, Order, Plan, PlanError, Refusal, TaskId};
+use trimtab_policy::sched::wire::{self, Encoded, KEY_STEP, Membership};
+use trimtab_policy::sched::{Cpu, Plan, PlanError, Refusal, TaskId, User};
 use trimtab_policy::{CpuId, CpuSet, Span, Time};
-use zerocopy::{FromZeros, IntoBytes};
+use zerocopy::IntoBytes;
 
 use super::Shared;
-use super::rules::Membership;
 use crate::abi::*;
+use crate::census::find_user;
 use trimtab_machinery::lock;
 
-/// Far more than any queue key, so that keys of an earlier plan all sort first.
-const KEY_STEP: u64 = 1 << 56;
 const REMEMBERED: usize = 1024;
+
+/// By name. A name service may be slow, so a policy's revisions do not ask it again.
+type KnownUsers = HashMap<String, Option<u32>>;
 
 /// A set of CPUs and cgroups with a policy of its own.
 pub struct Enclave {
@@ -77,6 +79,9 @@ pub(super) struct State {
     pub refused: [u64; Refusal::ALL.len()],
     pub plans_refused: u64,
     pub verdicts: VecDeque<Verdict>,
+    users: KnownUsers,
+    /// The tracepoints that the plan needs.
+    pub hooks: u32,
 }
 
 impl State {
@@ -92,41 +97,11 @@ impl State {
     }
 }
 
-fn copy_text(text: &str, into: &mut [u8]) {
-    let length = text.len().min(into.len() - 1);
-    into[..length].copy_from_slice(&text.as_bytes()[..length]);
-}
-
 impl Enclave {
-    fn encode(&self, policy: &str, plan: &Plan) -> tt_plan {
-        let mut encoded = tt_plan::new_zeroed();
-        copy_text(policy, encoded.policy.as_mut_bytes());
-        encoded.nr_classes = plan.classes.len() as u32;
-        encoded.default_class = plan.default_class as u32;
-        encoded.engine_class = plan.engine_class().map_or(TT_NO_CLASS, |class| class as u32);
-        (encoded.hints, encoded.exclusive) = (plan.hints.into(), plan.exclusive.into());
-        (encoded.prompt, encoded.watch) = (plan.prompt.into(), plan.watch.into());
-        for (index, (class, into)) in plan.classes.iter().zip(&mut encoded.classes).enumerate() {
-            let cpus = class.cpus.unwrap_or(self.set);
-            copy_text(&class.name, into.name.as_mut_bytes());
-            into.slice_ns = class.slice.0;
-            (into.order, into.deadline_ns) = match class.order {
-                Order::VirtualTime => (TT_ORDER_VIRTUAL_TIME, 0),
-                Order::LeastService => (TT_ORDER_LEAST_SERVICE, 0),
-                Order::Deadline(deadline) => (TT_ORDER_DEADLINE, deadline.0),
-                Order::Transactions => (TT_ORDER_TRANSACTIONS, 0),
-                _ => (TT_ORDER_FIFO, 0),
-            };
-            let later = (1 << TT_MAX_CLASSES) - (2 << index);
-            into.preempts = (u32::from(class.preempts_own) << index)
-                | if class.preempts_later { later } else { 0 };
-            (into.cpus, into.nr_cpus) = (cpus.words(), cpus.len() as u32);
-            into.everywhere = (cpus == self.shared.topology.online()).into();
-            let scaled = |percent: u8| (u32::from(percent) * TT_FULL_SPEED / 100) as u16;
-            encoded.least_speeds[index] = class.min_speed.map_or(0, scaled);
-            encoded.most_speeds[index] = class.max_speed.map_or(0, scaled);
-            encoded.packs[index] = class.packs.into();
-        }
+    fn encode(&self, policy: &str, plan: &Plan, users: &mut KnownUsers) -> Encoded {
+        let find = |user: &User| *users.entry(user.to_string()).or_insert_with(|| find_user(user));
+        let mut encoded = wire::encode_plan(plan, &self.set, &self.shared.topology.online(), find);
+        wire::copy_text(policy, encoded.plan.policy.as_mut_bytes());
         encoded
     }
 
@@ -145,8 +120,8 @@ impl Enclave {
 
     /// Writes the built-in plan for the enclave's CPUs and puts it in force.
     pub(super) fn install_fallback(&self) -> std::io::Result<()> {
-        let mut plan = self.encode("fallback", &Plan::built_in());
-        plan.key_base = self.next_key_base();
+        let mut plan = self.encode("fallback", &Plan::built_in(), &mut KnownUsers::new());
+        plan.plan.key_base = self.next_key_base();
         self.flag(offset_of!(tt_enclave, briefing)).store(0, SeqCst);
         self.shared.kernel.commit(self.index, TT_FALLBACK_SLOT, &plan, None)
     }
@@ -162,6 +137,7 @@ impl Enclave {
                 .word::<std::sync::atomic::AtomicU64>(self.index, offset_of!(tt_enclave, fallbacks))
                 .fetch_add(1, SeqCst);
             self.shared.kernel.new_generation();
+            self.shared.kernel.regroup();
             self.shared.kernel.kick(&self.set);
         }
     }
@@ -178,12 +154,15 @@ impl Enclave {
         plan.check(&self.set)?;
         let (kernel, old) = (&self.shared.kernel, state.plan.as_ref());
         let failed = |error: &dyn std::fmt::Display| PlanError::Kernel(error.to_string());
-        let orders = |plan: &Plan| plan.classes.iter().map(|class| class.order).collect::<Vec<_>>();
-        let reordered = first || old.is_none_or(|(old, _)| orders(old) != orders(plan));
+        let reordered = first || old.is_none_or(|(old, _)| wire::reorders(old, plan));
         let membership = Membership::of(plan);
         let regrouped = old.is_none_or(|(old, _)| Membership::of(old) != membership);
 
-        let mut encoded = self.encode(&state.policy, plan);
+        if first || state.users.len() > REMEMBERED {
+            state.users.clear();
+        }
+        let mut whole = self.encode(&state.policy, plan, &mut state.users);
+        let encoded = &mut whole.plan;
         encoded.revision = state.revision + 1;
         encoded.epoch = if first { self.shared.next_id() } else { state.epoch };
         encoded.rule_bank = state.bank ^ u32::from(regrouped);
@@ -203,24 +182,24 @@ impl Enclave {
         // A revision must not undo a fallback that happened while the policy was thinking.
         let slot = state.slot ^ 1;
         kernel
-            .commit(self.index, slot, &encoded, (!first).then_some(state.slot))
+            .commit(self.index, slot, &whole, (!first).then_some(state.slot))
             .map_err(|error| failed(&error))?;
+        // Otherwise a task of a class that is starved would wait on in it.
+        if old.is_none_or(|(old, _)| wire::regroups(old, plan)) || (first && plan.classes.len() > 1)
+        {
+            kernel.regroup();
+        }
         if reordered {
             kernel.set_key_base(self.index, TT_FALLBACK_SLOT, self.next_key_base());
         }
 
-        // Only CPUs that a class has gained or lost need to look again.
-        let moved = old.filter(|_| !reordered).map_or(self.set, |(old, _)| {
-            let changes = old
-                .classes
-                .iter()
-                .zip(&plan.classes)
-                .map(|(old, new)| (old.cpus.unwrap_or(self.set), new.cpus.unwrap_or(self.set)));
-            changes.flat_map(|(old, new)| (old - new).iter().chain((new - old).iter())).collect()
-        });
-        kernel.kick(&moved);
+        let moved =
+            old.filter(|_| !reordered).map(|(old, _)| wire::moved_cpus(old, plan, &self.set));
+        kernel.kick(&moved.unwrap_or(self.set));
         let since = old.filter(|_| !regrouped && !first).map_or(now, |(_, since)| *since);
         state.plan = Some((plan.clone(), since));
+        let encoded = &whole.plan;
+        state.hooks = encoded.hooks.into();
         (state.slot, state.bank, state.epoch, state.revision) =
             (slot, encoded.rule_bank, encoded.epoch, encoded.revision);
         Ok(unheard)
@@ -281,8 +260,9 @@ impl Enclave {
     /// Whether its policy has finished a step, with a plan that asks for no events.
     pub(crate) fn is_silent(&self) -> bool {
         let state = lock(&self.state);
-        let asks =
-            |plan: &Plan| plan.watch || plan.feedback.is_some() || plan.engine_class().is_some();
+        let asks = |plan: &Plan| {
+            plan.watch || plan.threads || plan.feedback.is_some() || plan.engine_class().is_some()
+        };
         let rests = |owner: &Owner| owner.started.is_some() && owner.deciding.is_none();
         !(state.watch || self.is_fallback())
             && state.owner.as_ref().is_some_and(rests)

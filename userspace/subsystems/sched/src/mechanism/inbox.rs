@@ -1,6 +1,6 @@
 //! Reads an enclave's events from BPF: the ring, and the listing that a briefing begins with.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::io::Read;
 use std::mem::{MaybeUninit, offset_of};
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -9,75 +9,32 @@ use std::sync::{Arc, Mutex};
 
 use libbpf_rs::{RingBuffer, RingBufferBuilder};
 use rustix::event::{Timespec, epoll};
-use trimtab_policy::sched::{CgroupId, Event, Refusal, Task, TaskId, TenantId, Ticket};
+use trimtab_policy::sched::{Event, Task, TaskId, wire};
 use trimtab_policy::{CpuId, CpuSet, Span};
-use zerocopy::FromBytes;
 
 use super::enclave::Enclave;
 use crate::abi::*;
+use trimtab_machinery::cgroups::Paths;
 use trimtab_machinery::{Doing, Result, lock};
 
 /// The most records in one read, so that busy CPUs cannot keep the engine reading for ever.
 const BATCH: usize = TT_EVENT_RING_BYTES as usize / size_of::<tt_event>();
-const AFFINITIES_KEPT: usize = 4096;
 const DOORBELL: u64 = u64::MAX;
 
-pub fn refusal(outcome: tt_outcome) -> Option<Refusal> {
-    match outcome {
-        TT_COMMITTED => None,
-        TT_REFUSED_AFFINITY => Some(Refusal::Affinity),
-        TT_REFUSED_CORE_BUSY => Some(Refusal::CoreBusy),
-        _ => Some(Refusal::Stale),
-    }
-}
-
-/// Makes events of BPF's records.
-struct Decoder {
-    enclave: CpuSet,
-    /// The affinities seen lately, so that a pinned task's event allocates nothing.
-    affinities: HashSet<Arc<CpuSet>>,
-}
+/// BPF's records as events, with the paths of threads' cgroups.
+struct Decoder(wire::Decoder, Paths);
 
 impl Decoder {
     fn new(enclave: &Enclave) -> Self {
-        Self { enclave: enclave.set, affinities: HashSet::new() }
-    }
-
-    fn affinity(&mut self, words: &[u8]) -> Option<Arc<CpuSet>> {
-        let cpus = CpuSet::from_words(FromBytes::read_from_bytes(words).ok()?) & self.enclave;
-        if cpus == self.enclave {
-            return None;
-        }
-        if self.affinities.len() > AFFINITIES_KEPT {
-            self.affinities.clear();
-        }
-        if !self.affinities.contains(&cpus) {
-            self.affinities.insert(Arc::new(cpus));
-        }
-        self.affinities.get(&cpus).cloned()
+        Self(wire::Decoder::new(enclave.set), Paths::default())
     }
 
     fn decode(&mut self, bytes: &[u8]) -> Option<Event> {
-        let (raw, cpus) = tt_event::read_from_prefix(bytes).ok()?;
-        let (ticket, cpu) = (Ticket { task: TaskId(raw.pid), seq: raw.seq }, CpuId(raw.cpu));
-        match raw.kind {
-            TT_EVENT_RUNNABLE => {
-                let mut task = Task::default();
-                task.cpus = if cpus.is_empty() { None } else { self.affinity(cpus) };
-                (task.ticket, task.cpu, task.weight, task.class) =
-                    (ticket, cpu, raw.weight, raw.class);
-                (task.woke, task.runtime) = (raw.woke != 0, Span(raw.runtime_ns));
-                (task.cgroup, task.tenant) = (CgroupId(raw.cgroup), TenantId(raw.tenant));
-                Some(Event::Runnable(task))
-            }
-            TT_EVENT_GONE => Some(Event::Gone(ticket)),
-            TT_EVENT_OUTCOME => Some(
-                refusal(raw.outcome)
-                    .map_or(Event::Committed(ticket, cpu), |why| Event::Refused(ticket, cpu, why)),
-            ),
-            TT_EVENT_IDLE => Some(Event::Idle(cpu)),
-            _ => None,
+        let mut event = self.0.decode(bytes);
+        if let Some(Event::Thread(thread)) = &mut event {
+            thread.cgroup_path = self.1.of(thread.cgroup.0, thread.id.0);
         }
+        event
     }
 }
 
@@ -177,13 +134,15 @@ impl Inbox {
         const RECORD: usize = size_of::<tt_pinned_event>();
         let kernel = &enclave.shared.kernel;
         let (mut tasks, mut decoder) = (Waiting::default(), Decoder::new(enclave));
-        // A CPU says only once that it is free, so that word must not be dropped with the rest.
+        // A CPU says only once that it is free, and a thread who it is, so those words must not be dropped.
         let (mut heard, mut idle) = (Vec::new(), CpuSet::default());
         let mut read = |heard: &mut Vec<Event>| {
             self.read(enclave, heard);
             for event in heard {
-                if let Event::Idle(cpu) = event {
-                    idle.insert(*cpu);
+                match event {
+                    Event::Idle(cpu) => idle.insert(*cpu),
+                    Event::Thread(_) | Event::Exited(_) => events.push(event.clone()),
+                    _ => {}
                 }
             }
         };
@@ -247,6 +206,8 @@ impl Waiting {
 
 #[cfg(test)]
 mod tests {
+    use trimtab_policy::sched::Ticket;
+
     use super::*;
 
     #[test]

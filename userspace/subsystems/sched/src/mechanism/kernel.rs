@@ -1,6 +1,6 @@
 //! Loads and attaches the BPF program, and gives every thread a handle on its maps.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 use std::mem::offset_of;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
@@ -8,10 +8,12 @@ use std::{io, ptr};
 
 use libbpf_rs::skel::OpenSkel;
 use libbpf_rs::{Link, MapHandle, libbpf_sys};
+use trimtab_policy::sched::wire::Encoded;
 use trimtab_policy::{CpuId, CpuSet};
 use zerocopy::IntoBytes;
 
 use self::skeleton::{OpenSchedSkel, SchedSkel, SchedSkelBuilder};
+use super::hooks::{self, Hooks};
 use crate::abi::*;
 use trimtab_machinery::bpf::{self, Pins, c_text, call};
 use trimtab_machinery::feed::{Feed, Partner, Side};
@@ -39,6 +41,15 @@ fn fit_to_kernel(skel: &mut OpenSchedSkel<'_>) -> anyhow::Result<()> {
     progs.scx_lib_init_probe.set_autoload(false);
     progs.trimtab_entry.set_autoload(has_tracepoint);
     progs.trimtab_note.set_autoload(!has_tracepoint && ksym_exists("rcu_note_context_switch")?);
+    let optional = [
+        &mut progs.trimtab_receive,
+        &mut progs.trimtab_rename,
+        &mut progs.trimtab_waking,
+        &mut progs.trimtab_attach,
+    ];
+    for (program, (_, name, _)) in optional.into_iter().zip(hooks::ALL) {
+        program.set_autoload(ksym_exists(&format!("__traceiter_{name}"))?);
+    }
     let ops = skel.struct_ops.trimtab_ops_mut();
     ops.flags |= *compat::SCX_OPS_ALLOW_QUEUED_WAKEUP | *compat::SCX_OPS_ENQ_MIGRATION_DISABLED;
     if ksym_exists("scx_bpf_dsq_reenq")? {
@@ -53,6 +64,7 @@ pub struct Kernel {
     pub settings: Mapped<tt_settings>,
     pub enclaves: Mapped<tt_enclave>,
     pub plans: Mapped<tt_plan>,
+    matches: Mapped<tt_matches>,
     pub mailboxes: Mapped<tt_mailbox>,
     pub stats: Mapped<tt_stats>,
     pub groups: Mapped<tt_group>,
@@ -63,6 +75,7 @@ pub struct Kernel {
     pub briefing: Link,
     commit: OwnedFd,
     kick: OwnedFd,
+    regroup: OwnedFd,
     validate: OwnedFd,
     enlist: OwnedFd,
 }
@@ -92,10 +105,14 @@ impl Kernel {
         &self,
         enclave: usize,
         slot: u32,
-        plan: &tt_plan,
+        encoded: &Encoded,
         expected: Option<u32>,
     ) -> io::Result<()> {
-        self.plans.write_at(Self::plan_index(enclave, slot), 0, plan);
+        let index = Self::plan_index(enclave, slot);
+        self.plans.write_at(index, 0, &encoded.plan);
+        for (place, it) in encoded.matches.iter().enumerate() {
+            self.matches.write_at(index, place * size_of::<tt_match>(), it);
+        }
         call(
             &self.commit,
             tt_commit_args {
@@ -118,6 +135,13 @@ impl Kernel {
     pub fn kick(&self, cpus: &CpuSet) {
         if let Err(error) = call(&self.kick, tt_kick_args { cpus: cpus.words() }) {
             tracing::debug!("cannot kick CPUs {cpus}: {error}");
+        }
+    }
+
+    /// Has waiting tasks moved to the classes that they now belong in. Otherwise they move as they run.
+    pub fn regroup(&self) {
+        if let Err(error) = call(&self.regroup, 0u64) {
+            tracing::debug!("cannot move waiting tasks: {error}");
         }
     }
 
@@ -158,6 +182,7 @@ pub struct Program {
     /// To the tracepoint that tells where a task can be held for its quota.
     entry: OnceCell<Option<Link>>,
     returns: OnceCell<Option<Link>>,
+    pub hooks: RefCell<Hooks>,
     skel: SchedSkel<'static>,
     exit: Mapped<tt_exit>,
     pins: Option<Pins>,
@@ -240,6 +265,7 @@ impl Program {
             settings: Mapped::new(&maps.sched_settings)?,
             enclaves: Mapped::new(&maps.sched_enclaves)?,
             plans: Mapped::new(&maps.sched_plans)?,
+            matches: Mapped::new(&maps.sched_matches)?,
             mailboxes: Mapped::new(&maps.sched_mailboxes)?,
             stats: Mapped::new(&maps.sched_stats)?,
             groups: Mapped::new(&maps.sched_groups)?,
@@ -250,6 +276,7 @@ impl Program {
             briefing: progs.trimtab_brief.attach()?,
             commit: progs.trimtab_commit.as_fd().try_clone_to_owned()?,
             kick: progs.trimtab_kick.as_fd().try_clone_to_owned()?,
+            regroup: progs.trimtab_regroup.as_fd().try_clone_to_owned()?,
             validate: progs.trimtab_validate.as_fd().try_clone_to_owned()?,
             enlist: progs.trimtab_enlist.as_fd().try_clone_to_owned()?,
         };
@@ -259,6 +286,7 @@ impl Program {
                 link: None,
                 entry: OnceCell::new(),
                 returns: OnceCell::new(),
+                hooks: RefCell::default(),
                 exit: Mapped::new(&maps.sched_exit)?,
                 skel,
                 pins: None,
@@ -316,6 +344,14 @@ impl Program {
         self.returns.get_or_init(|| attach_for_quotas(&self.skel.progs.trimtab_return));
     }
 
+    /// Has exactly these of the tracepoints that plans need attached.
+    pub fn follow_hooks(&self, wanted: u32) {
+        let it = &self.skel.progs;
+        let programs =
+            [&it.trimtab_receive, &it.trimtab_rename, &it.trimtab_waking, &it.trimtab_attach];
+        self.hooks.borrow_mut().follow(wanted, programs);
+    }
+
     pub fn exit(&self) -> Option<Exit> {
         let kind = self.exit.word::<AtomicU32>(0, offset_of!(tt_exit, kind)).load(SeqCst);
         let exit = (kind != 0).then(|| self.exit.read(0))?;
@@ -332,6 +368,7 @@ impl Program {
 impl Drop for Program {
     fn drop(&mut self) {
         (self.pins, self.feeds) = (None, Vec::new());
+        self.hooks.take();
         (self.link, self.entry, self.returns) = (None, OnceCell::new(), OnceCell::new());
     }
 }

@@ -2,6 +2,7 @@
 
 mod enclave;
 mod hints;
+mod hooks;
 mod inbox;
 mod kernel;
 pub(crate) mod layout;
@@ -40,12 +41,12 @@ use trimtab_machinery::{Doing, Result, cpufreq, lock};
 /// The most enclaves, the top level among them.
 pub const MAX_ENCLAVES: usize = TT_MAX_ENCLAVES as usize;
 
-const _: () = assert!(
-    trimtab_policy::MAX_CPUS == TT_MAX_CPUS as usize
-        && trimtab_policy::sched::MAX_CLASSES == TT_MAX_CLASSES as usize
-        && trimtab_machinery::topology::MAX_DOMAINS == TT_MAX_DOMAINS
-        && Waits::SHIFT == TT_WAIT_SHIFT
-);
+const _: () = assert!(trimtab_machinery::topology::MAX_DOMAINS == TT_MAX_DOMAINS);
+
+/// The CPUs as the scheduler divides them among its queues.
+pub fn queue_topology() -> Result<Topology> {
+    Ok(layout::for_queues(&Topology::read()?))
+}
 
 /// The bounds that hold under every policy.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -149,6 +150,22 @@ impl Scheduler {
         settings.write_at(0, offset_of!(tt_settings, lag_ns), &bounds.lag.0);
     }
 
+    /// Has these enclaves, and no others, lend their idle CPUs to the top level.
+    pub(crate) fn set_lenders(&self, heads: &[usize]) {
+        let parts = self.enclaves.iter().filter(|enclave| heads.contains(&enclave.head));
+        let (kernel, lenders) = (&self.shared.kernel, parts.map(|it| 1 << it.index).sum());
+        if kernel.setting(offset_of!(tt_settings, lenders)).swap(lenders, SeqCst) != lenders {
+            kernel.new_generation();
+            kernel.kick(&self.shared.topology.online());
+        }
+    }
+
+    fn follow_hooks(&self) {
+        let moves = if self.enclaves.iter().any(|it| it.head != 0) { TT_HOOK_MOVES } else { 0 };
+        let each = self.enclaves.iter().map(|enclave| lock(&enclave.state).hooks);
+        self.program.follow_hooks(each.fold(moves, |all, hooks| all | hooks));
+    }
+
     fn close_sessions(&self) {
         for enclave in &self.enclaves {
             enclave.hand_over(&mut lock(&enclave.state), None);
@@ -211,6 +228,7 @@ impl Scheduler {
             let parts: u32 = fellows.map(|part| 1 << part).sum();
             let parts = if parts.count_ones() > 1 { parts } else { 0 };
             enclave.flag(offset_of!(tt_enclave, parts)).store(parts, SeqCst);
+            enclave.flag(offset_of!(tt_enclave, hooks)).store(0, SeqCst);
             enclave.install_fallback().doing("install the built-in plan")?;
             for cpu in set.iter() {
                 kernel
@@ -230,6 +248,8 @@ impl Scheduler {
         if attached {
             kernel.kick(&topology.online());
         }
+        drop(rules);
+        self.follow_hooks();
         Ok(())
     }
 
@@ -263,6 +283,7 @@ impl Scheduler {
             if is_set(offset_of!(tt_settings, has_overruns)) {
                 self.program.watch_system_calls();
             }
+            self.follow_hooks();
             for enclave in &self.enclaves {
                 lock(&enclave.state).owner.iter().for_each(|owner| enclave::ring(&owner.doorbell));
             }
@@ -281,7 +302,10 @@ impl Scheduler {
 
     /// Matches the patterns against the tree as it is now.
     pub fn follow_cgroups(&self) -> Result<()> {
-        lock(&self.shared.rules).install(&self.shared.kernel)
+        if lock(&self.shared.rules).install(&self.shared.kernel)? {
+            self.shared.kernel.regroup();
+        }
+        Ok(())
     }
 
     /// Why the kernel has taken the scheduler off, if it has.
@@ -300,7 +324,8 @@ impl Scheduler {
             "min_speed and max_speed hold only on CPUs whose cpufreq governor is schedutil",
         );
         let blind = self.program.misses_preemptions().then_some(kernel::NO_QUOTA_HOOK);
-        [unheeded, blind].into_iter().flatten().map(str::to_owned).collect()
+        let lacks = self.program.hooks.borrow().warnings();
+        [unheeded, blind].into_iter().flatten().map(str::to_owned).chain(lacks).collect()
     }
 
     /// The counters of every CPU.

@@ -8,39 +8,14 @@ use std::mem::offset_of;
 use std::sync::atomic::Ordering::SeqCst;
 
 use libbpf_rs::{MapCore, MapFlags};
-use trimtab_policy::sched::Plan;
+use trimtab_policy::sched::wire::Membership;
 use trimtab_policy::{Pattern, Patterns};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::kernel::Kernel;
-use crate::abi::{TT_NO_CLASS, tt_rule, tt_settings};
+use crate::abi::{tt_rule, tt_settings};
 use trimtab_machinery::cgroups::Watch;
 use trimtab_machinery::{Doing, Result};
-
-/// The part of a plan that names cgroups.
-#[derive(Debug, Clone, Default, PartialEq)]
-pub struct Membership {
-    pub cgroups: Vec<Patterns>,
-    claimants: Vec<Patterns>,
-    pub tenants: Patterns,
-}
-
-impl Membership {
-    pub fn of(plan: &Plan) -> Self {
-        let lists = |list: fn(&trimtab_policy::sched::Class) -> &Patterns| {
-            plan.classes.iter().map(list).cloned().collect()
-        };
-        Self {
-            cgroups: lists(|class| &class.cgroups),
-            claimants: lists(|class| &class.claimants),
-            tenants: plan.tenants.clone(),
-        }
-    }
-
-    pub fn patterns(&self) -> impl Iterator<Item = &Pattern> {
-        self.cgroups.iter().chain(&self.claimants).chain([&self.tenants]).flat_map(|list| &list.0)
-    }
-}
 
 pub struct Rules {
     pub cgroups: Watch,
@@ -84,24 +59,15 @@ impl Rules {
             rule.enclave_root =
                 owner.is_some_and(|(_, pattern)| pattern.covers(path) == Some(levels.len())).into();
             for (bank, membership) in self.banks[enclave].iter().enumerate() {
-                rule.class[bank] = Patterns::best_of(&membership.cgroups, path)
-                    .map_or(TT_NO_CLASS as u8, |(class, _)| class as u8);
-                for (class, claimants) in membership.claimants.iter().enumerate() {
-                    rule.may_claim[bank] |= u8::from(claimants.closest(path).is_some()) << class;
-                }
-                let tenant = membership
-                    .tenants
-                    .closest(path)
-                    .and_then(|(depth, _)| ids.get(&*levels[..depth].join("/")));
-                rule.tenant[bank] = tenant.map_or(0, |id| *id as u32);
+                membership.fill(&mut rule, bank, path, |path| ids.get(path).copied());
             }
             rule
         };
         ids.iter().map(|(path, id)| (*id, rule(path))).collect()
     }
 
-    /// Brings BPF's rules up to date with the patterns and the tree.
-    pub fn install(&mut self, kernel: &Kernel) -> Result<()> {
+    /// Brings BPF's rules up to date with the patterns and the tree, and says whether they changed.
+    pub fn install(&mut self, kernel: &Kernel) -> Result<bool> {
         let began = trimtab_machinery::now();
         kernel
             .setting(offset_of!(tt_settings, watch_cgroups))
@@ -129,7 +95,7 @@ impl Rules {
         }
         kernel.new_generation();
         self.cgroups.rest_after(began);
-        written
+        written.map(|()| changed)
     }
 }
 
@@ -137,7 +103,7 @@ impl Rules {
 mod tests {
     use trimtab_machinery::cgroups::Cgroup;
     use trimtab_policy::Span;
-    use trimtab_policy::sched::{Class, Order};
+    use trimtab_policy::sched::{Class, Order, Plan};
 
     use super::*;
 

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
 use std::sync::{Arc, MutexGuard};
 
 use trimtab_link::{Closed, Link, Step};
-use trimtab_policy::sched::{Decision, Event, Load, PlanError, Sched, Txn};
+use trimtab_policy::sched::{Decision, Event, PlanError, Sched, Txn, wire};
 use trimtab_policy::{CpuId, Decisions, Span, Time};
 
 use super::enclave::{Enclave, Owner, State, Verdict};
@@ -18,8 +18,6 @@ use super::stats;
 use crate::abi::*;
 use trimtab_machinery::{Backoff, Result, lock, now};
 
-/// How often events that wake nobody are collected. The ring holds about 4,000.
-const WATCH_INTERVAL: Span = Span::millis(2);
 /// A policy that asks to run again at once still lets others run, though its thread is favoured.
 const LEAST_PAUSE: Span = Span::micros(20);
 /// How long after a transaction an engine that has a CPU to itself looks out for the next event.
@@ -54,7 +52,7 @@ pub struct Session {
     watching: bool,
     /// When the policy last made a transaction.
     transacted: Time,
-    feedback: Option<(Time, Vec<Load>)>,
+    feedback: Option<(Time, Vec<tt_class_stats>)>,
     /// The host's own refusals, for the next step.
     replies: Vec<Event>,
     group: Vec<Txn>,
@@ -180,11 +178,13 @@ impl Session {
         if let Some((since, before)) = &mut self.feedback
             && plan.feedback.is_some_and(|interval| now - *since >= interval)
         {
-            let totals = stats::loads(enclave, plan.classes.len());
-            events.push(Event::Load(
-                now - *since,
-                totals.iter().zip(&*before).map(stats::load_since).collect(),
-            ));
+            let totals = stats::totals(enclave, plan.classes.len(), plan.percentiles);
+            // A plan that has only just asked for percentiles has no histogram to start from.
+            let load = |(now, before): (_, &tt_class_stats)| {
+                let counted = before.dispatches == 0 || before.waits.iter().any(|it| *it > 0);
+                wire::load_since(now, before, plan.percentiles && counted)
+            };
+            events.push(Event::Load(now - *since, totals.iter().zip(&*before).map(load).collect()));
             (*since, *before) = (now, totals);
         }
     }
@@ -269,7 +269,9 @@ impl Session {
             .take_if(|(_, before)| plan.feedback.is_none() || before.len() != plan.classes.len());
         let feedback = plan.feedback.map(|interval| {
             self.feedback
-                .get_or_insert_with(|| (now, stats::loads(&self.enclave, plan.classes.len())))
+                .get_or_insert_with(|| {
+                    (now, stats::totals(&self.enclave, plan.classes.len(), plan.percentiles))
+                })
                 .0
                 + interval
         });
@@ -286,7 +288,7 @@ impl Link<Sched> for Session {
                 Phase::Resting(until) => Some(until),
                 Phase::Starting | Phase::Listing => Some(Time(0)),
                 Phase::Listed | Phase::Running if self.watching => {
-                    Some(self.wake.unwrap_or(Time(u64::MAX)).min(now() + WATCH_INTERVAL))
+                    Some(self.wake.unwrap_or(Time(u64::MAX)).min(now() + wire::WATCH_INTERVAL))
                 }
                 Phase::Listed | Phase::Running => self.wake,
             };

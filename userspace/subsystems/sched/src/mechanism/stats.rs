@@ -5,8 +5,9 @@ use std::mem::offset_of;
 
 use serde::{Deserialize, Serialize};
 use trimtab_machinery::Waits;
-use trimtab_policy::sched::{Load, Plan, Refusal};
-use trimtab_policy::{CpuSet, Span};
+use trimtab_policy::CpuSet;
+use trimtab_policy::sched::{Plan, Refusal};
+use zerocopy::FromZeros;
 
 use super::enclave::Enclave;
 use super::kernel::Kernel;
@@ -53,35 +54,39 @@ summed! {
     hints_refused,
     /// Cgroups past the limit, which are billed to their parents.
     untracked_cgroups,
+    /// Times that a lock's holder was lent the class of a task that waits for it.
+    loans,
+    /// Requests that threads took from sockets.
+    requests,
 }
 
 pub(super) fn sum(kernel: &Kernel, cpus: &CpuSet, offset: usize) -> u64 {
     cpus.iter().map(|cpu| kernel.stats.read_at::<u64>(cpu.0 as usize, offset)).sum()
 }
 
-fn class_offset(class: usize) -> usize {
-    offset_of!(tt_stats, classes) + class * size_of::<tt_class_stats>()
-}
-
-/// Each class's totals.
-pub(super) fn loads(enclave: &Enclave, classes: usize) -> Vec<Load> {
+/// Each class's totals, with or without its histogram.
+pub(super) fn totals(enclave: &Enclave, classes: usize, waits: bool) -> Vec<tt_class_stats> {
+    let kernel = &enclave.shared.kernel;
+    // What the top level's tasks do on CPUs that are lent is counted apart from their owners'.
+    let elsewhere = enclave.shared.topology.online() - enclave.set;
+    let lent = (enclave.index == 0).then_some((elsewhere, offset_of!(tt_stats, guests)));
     let total = |class: usize| {
-        let field =
-            |offset| sum(&enclave.shared.kernel, &enclave.set, class_offset(class) + offset);
-        let mut load = Load::default();
-        load.dispatches = field(offset_of!(tt_class_stats, dispatches));
-        load.waited = Span(field(offset_of!(tt_class_stats, wait_ns)));
-        load.ran = Span(field(offset_of!(tt_class_stats, run_ns)));
-        load
+        let mut total = tt_class_stats::new_zeroed();
+        for (cpus, first) in [(enclave.set, offset_of!(tt_stats, classes))].into_iter().chain(lent)
+        {
+            let at = first + class * size_of::<tt_class_stats>();
+            total.dispatches += sum(kernel, &cpus, at + offset_of!(tt_class_stats, dispatches));
+            total.wait_ns += sum(kernel, &cpus, at + offset_of!(tt_class_stats, wait_ns));
+            total.run_ns += sum(kernel, &cpus, at + offset_of!(tt_class_stats, run_ns));
+            for cpu in cpus.iter().filter(|_| waits) {
+                let counts: [u64; TT_WAIT_BUCKETS as usize] =
+                    kernel.stats.read_at(cpu.0 as usize, at + offset_of!(tt_class_stats, waits));
+                total.waits.iter_mut().zip(counts).for_each(|(total, count)| *total += count);
+            }
+        }
+        total
     };
     (0..classes).map(total).collect()
-}
-
-pub(super) fn load_since((now, before): (&Load, &Load)) -> Load {
-    let mut load = *now;
-    load.dispatches = now.dispatches.saturating_sub(before.dispatches);
-    (load.waited, load.ran) = (now.waited - before.waited, now.ran - before.ran);
-    load
 }
 
 /// A class of the plan in force.
@@ -188,26 +193,16 @@ impl Enclave {
     /// Reads the counters, and the plan that BPF has in force.
     pub fn stats(&self) -> EnclaveStats {
         let (kernel, plan) = (&self.shared.kernel, self.in_force());
-        let class = |(index, load): (usize, Load)| {
-            let mut waits = [0u64; TT_WAIT_BUCKETS as usize];
-            for cpu in self.set.iter() {
-                let counts: [u64; TT_WAIT_BUCKETS as usize] = kernel.stats.read_at(
-                    cpu.0 as usize,
-                    class_offset(index) + offset_of!(tt_class_stats, waits),
-                );
-                waits.iter_mut().zip(counts).for_each(|(total, count)| *total += count);
-            }
-            ClassStats {
-                name: c_text(zerocopy::IntoBytes::as_bytes(&plan.classes[index].name)),
-                cpus: CpuSet::from_words(plan.classes[index].cpus),
-                dispatches: load.dispatches,
-                wait_ns: load.waited.0,
-                run_ns: load.ran.0,
-                waits: Waits::from_buckets(&waits),
-            }
+        let class = |(total, class): (tt_class_stats, &tt_class)| ClassStats {
+            name: c_text(zerocopy::IntoBytes::as_bytes(&class.name)),
+            cpus: CpuSet::from_words(class.cpus),
+            dispatches: total.dispatches,
+            wait_ns: total.wait_ns,
+            run_ns: total.run_ns,
+            waits: Waits::from_buckets(&total.waits),
         };
-        let classes =
-            loads(self, plan.nr_classes as usize).into_iter().enumerate().map(class).collect();
+        let totals = totals(self, plan.nr_classes as usize, true);
+        let classes = totals.into_iter().zip(&plan.classes).map(class).collect();
         let state = lock(&self.state);
         let stalled = (self.is_fallback() && state.plan.is_some())
             .then(|| "the engine has not answered".to_owned());

@@ -1,0 +1,56 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * A thread that takes a new request from a socket starts afresh: its service is forgotten, and the
+ * port counts in the choice of its class. The host attaches this while a plan has a use for it.
+ */
+#pragma once
+
+#include "../include/requests.h"
+
+static __always_inline void serve_port(struct task_state *t, u32 port)
+{
+	t->port = port;
+	t->matched_at = 0;
+	stale_terms(t);
+}
+
+SEC("tp_btf/sock_recv_length")
+int BPF_PROG(trimtab_receive, struct sock *sk, int length, int flags)
+{
+	u32 cpu = bpf_get_smp_processor_id(), port;
+	struct cpu_state *c = cpu_at(cpu);
+	struct task_state *t;
+
+	port = c->pid ? port_of_request(sk, length, flags) : 0;
+	t = port ? task_of(bpf_get_current_task_btf()) : NULL;
+	if (!t || !t->serves)
+		return 0;
+	COUNT(requests);
+	/* With another port, its next class may go by service. */
+	if (t->order == TT_ORDER_LEAST_SERVICE || (t->by_port && t->port != port)) {
+		c->renewed_at = scx_bpf_now();
+		/* Those who read this add the time since charged_at. */
+		c->attained = -time_delta(c->renewed_at, c->charged_at);
+	}
+	if (!t->by_port)
+		return 0;
+	t->socket = sk->sk_protocol == IPPROTO_TCP ? (u64)sk : 0;
+	t->written = t->socket ? written_to(t->socket) : 0;
+	if (t->port != port) {
+		serve_port(t, port);
+		scx_bpf_kick_cpu(cpu, SCX_KICK_PREEMPT);
+	}
+	return 0;
+}
+
+/*
+ * For a thread that goes to sleep. Once it has answered, what wakes it is a request that it has yet
+ * to read, so it waits in the best class that a port has given it.
+ */
+static __always_inline void await_request(struct task_state *t)
+{
+	if (!t->matched_at)
+		match(t);
+	if (t->port != t->best_port && (!t->socket || written_to(t->socket) != t->written))
+		serve_port(t, t->best_port);
+}

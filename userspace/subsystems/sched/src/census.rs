@@ -1,0 +1,151 @@
+//! Which of a plan's names, users and ports nothing on this host answers to.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+
+use trimtab_policy::Pattern;
+use trimtab_policy::sched::{Name, Plan, Ports, User};
+
+/// The state of a TCP socket that listens, as /proc has it. Those come first in their file.
+const LISTENING: &str = "0A";
+
+/// The id of a user, as the host's name service has it.
+pub fn find_user(user: &User) -> Option<u32> {
+    let named = || nix::unistd::User::from_name(&user.to_string()).ok()?;
+    user.id().or_else(|| Some(named()?.uid.as_raw()))
+}
+
+/// Every cgroup pattern of a plan, with where it is used.
+pub fn patterns(enclave: &str, plan: &Plan) -> Vec<(String, Pattern)> {
+    let classes = plan.classes.iter().flat_map(|class| {
+        let name = &class.name;
+        [(format!("class {name}"), &class.cgroups), (format!("may claim {name}"), &class.claimants)]
+    });
+    let lists = [("tenants".to_owned(), &plan.tenants)].into_iter().chain(classes);
+    let each = lists.flat_map(|(place, list)| {
+        list.0.iter().map(move |pattern| (format!("{enclave}: {place}"), pattern.clone()))
+    });
+    each.collect()
+}
+
+enum Sought<'a> {
+    Thread(&'a Name),
+    Process(&'a Name),
+    Ports(Ports),
+}
+
+fn numbered(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let is_number = |name: &str| name.parse::<u32>().is_ok();
+    entries.filter(move |it| it.file_name().to_str().is_some_and(is_number)).map(|it| it.path())
+}
+
+fn name_in(folder: &Path) -> String {
+    let name = fs::read(folder.join("comm")).unwrap_or_default();
+    String::from_utf8_lossy(name.strip_suffix(b"\n").unwrap_or(&name)).into_owned()
+}
+
+/// The ports that are served in a process's network namespace.
+fn ports_of(process: &Path) -> impl Iterator<Item = u16> {
+    ["tcp", "tcp6", "udp", "udp6"].into_iter().flat_map(move |kind| {
+        let file = File::open(process.join("net").join(kind)).into_iter();
+        let lines =
+            file.flat_map(|file| BufReader::new(file).lines().map_while(Result::ok)).skip(1);
+        lines.map_while(move |line| {
+            let fields: Vec<&str> = line.split_whitespace().take(4).collect();
+            let port = u16::from_str_radix(fields.get(1)?.rsplit_once(':')?.1, 16).ok()?;
+            (kind.starts_with("udp") || fields.get(3) == Some(&LISTENING)).then_some(port)
+        })
+    })
+}
+
+/// Crosses off what is found under /proc, and reads no further than it must.
+fn search<T>(proc: &Path, sought: &mut Vec<(T, Sought<'_>)>) {
+    let mut namespaces = HashSet::new();
+    for process in numbered(proc) {
+        if sought.iter().any(|(_, it)| matches!(it, Sought::Process(_))) {
+            let name = name_in(&process);
+            sought.retain(|(_, it)| !matches!(it, Sought::Process(it) if it.matches(&name)));
+        }
+        if sought.iter().any(|(_, it)| matches!(it, Sought::Thread(_))) {
+            for name in numbered(&process.join("task")).map(|thread| name_in(&thread)) {
+                sought.retain(|(_, it)| !matches!(it, Sought::Thread(it) if it.matches(&name)));
+            }
+        }
+        if sought.iter().any(|(_, it)| matches!(it, Sought::Ports(_)))
+            && fs::read_link(process.join("ns/net")).is_ok_and(|it| namespaces.insert(it))
+        {
+            for port in ports_of(&process) {
+                let has = |ports: &Ports| (ports.first..=ports.last).contains(&port);
+                sought.retain(|(_, it)| !matches!(it, Sought::Ports(it) if has(it)));
+            }
+        }
+        if sought.is_empty() {
+            return;
+        }
+    }
+}
+
+/// A warning for each, but for its cgroups.
+pub fn unmatched(enclave: &str, plan: &Plan, proc: &Path) -> Vec<String> {
+    let (mut sought, mut warnings) = (Vec::new(), Vec::new());
+    for class in &plan.classes {
+        let place = format!("{enclave}: class {}", class.name);
+        let threads = class.threads.0.iter().map(Sought::Thread);
+        let processes = class.processes.0.iter().map(Sought::Process);
+        let ports = class.ports.0.iter().copied().map(Sought::Ports);
+        sought.extend(threads.chain(processes).chain(ports).map(|it| (place.clone(), it)));
+        let unknown = class.users.0.iter().filter(|user| find_user(user).is_none());
+        warnings.extend(unknown.map(|user| {
+            format!("{place}: the user `{user}` matches nothing; once it exists, reload")
+        }));
+    }
+    search(proc, &mut sought);
+    warnings.extend(sought.into_iter().map(|(place, it)| match it {
+        Sought::Thread(name) => format!("{place}: the thread name `{name}` matches nothing yet"),
+        Sought::Process(name) => format!("{place}: the process name `{name}` matches nothing yet"),
+        Sought::Ports(ports) => format!("{place}: the port {ports} matches nothing yet"),
+    }));
+    warnings
+}
+
+#[cfg(test)]
+mod tests {
+    use trimtab_policy::Span;
+    use trimtab_policy::sched::{Class, Order};
+
+    use super::*;
+
+    #[test]
+    fn only_what_no_thread_process_user_or_listener_answers_to_is_warned_of() {
+        let proc = tempfile::tempdir().unwrap();
+        let tcp = "sl local remote st\n0: 00:1F90 00:0000 0A\n1: 00:1F91 00:0050 01\n";
+        for (file, text) in [
+            ("7/comm", "db\n"),
+            ("7/task/8/comm", "worker-1\n"),
+            ("7/net/tcp", tcp),
+            ("7/ns/x", ""),
+        ] {
+            let path = proc.path().join(file);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        }
+        std::os::unix::fs::symlink("net:[1]", proc.path().join("7/ns/net")).unwrap();
+        let class = Class::new("a", Order::Fifo, Span::millis(1))
+            .threads(&"worker-*, db".parse().unwrap())
+            .processes(&"db, worker-*".parse().unwrap())
+            .users(&"root, 12345, no-such-user".parse().unwrap())
+            .ports(&"8000-8080, 8081".parse().unwrap());
+        assert_eq!(
+            unmatched("top", &Plan::new([class]), proc.path()),
+            [
+                "top: class a: the user `no-such-user` matches nothing; once it exists, reload",
+                "top: class a: the thread name `db` matches nothing yet",
+                "top: class a: the process name `worker-*` matches nothing yet",
+                "top: class a: the port 8081 matches nothing yet",
+            ]
+        );
+    }
+}
