@@ -13,6 +13,7 @@ cargo fmt --manifest-path userspace/engine/fuzz/Cargo.toml --check
 git ls-files -z '*.c' '*.h' | xargs -0 clang-format-19 --dry-run -Werror
 git grep -lzE '^(#!.*sh|# shellcheck shell=.*)$' | xargs -0 shellcheck --external-sources
 cc -fsyntax-only -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Werror -Iuserspace/hint/include userspace/verbs/*.c
+(cd bpf/bench && cc -fsyntax-only @flags -Wall -Werror -I. machine.c)
 say "clippy"
 cargo clippy --release --workspace --all-targets --test guest -- -D warnings
 cargo clippy --manifest-path examples/my-policy/Cargo.toml --all-targets --target-dir "$OUTSIDE" -- -D warnings

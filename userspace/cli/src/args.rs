@@ -96,10 +96,14 @@ pub enum Command {
         /// Its path from the cgroup root
         cgroup: String,
     },
-    /// Capture a policy's events and decisions to a file, until interrupted
+    /// Capture a policy's events and decisions, or what tasks do, to a file until interrupted
     Record(Record),
     /// Run a policy over a recording; needs no root
     Replay(Replay),
+    /// Say how the tasks of a recording would fare under other policies; needs no root
+    Predict(Predict),
+    /// Make a crate with a policy and its test, to start from
+    NewPolicy(NewPolicy),
     /// Time a command under the kernel's scheduler and under policies
     Compare(Compare),
     /// Borrow one of scx_loader's scheduler names, or give it back
@@ -110,6 +114,9 @@ pub enum Command {
     /// Undo a journal when the daemon on standard input dies or hangs; the daemon starts this
     #[command(hide = true)]
     Guard { journal: PathBuf, owner: u64 },
+    /// Be the bench's machine on standard input and output; `predict` starts this
+    #[command(hide = true)]
+    Machine,
     /// Write the man pages and shell completions into a folder
     #[command(hide = true)]
     Generate { folder: PathBuf },
@@ -149,6 +156,34 @@ pub struct Record {
     /// Record this enclave, and not the top level
     #[arg(long, value_name = "NAME")]
     pub enclave: Option<String>,
+    /// Record each thread's bursts, sleeps and wake-ups for `trimtab predict`; needs no daemon
+    #[arg(long, conflicts_with = "enclave")]
+    pub tasks: bool,
+}
+
+#[derive(Args)]
+pub struct Predict {
+    /// A file from `trimtab record --tasks`
+    #[arg(value_name = "RECORDING")]
+    pub file: PathBuf,
+    /// Each a name, a program's path or a config that ends in .toml, with any KEY=VALUE after it
+    #[arg(value_name = "POLICY", required = true)]
+    pub policies: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct NewPolicy {
+    /// Where to make it; it must be new or empty, and gives the policy its name
+    #[arg(value_name = "DIR")]
+    pub folder: PathBuf,
+    #[arg(long, value_name = "NAME", default_value = DEFAULT, value_parser = subsystem())]
+    pub subsystem: String,
+    /// Trimtab's repository [default: the one that this program was built from, at its commit]
+    #[arg(long, value_name = "URL")]
+    pub git: Option<String>,
+    /// A commit or a tag there
+    #[arg(long)]
+    pub rev: Option<String>,
 }
 
 #[derive(Args)]

@@ -4,6 +4,8 @@ mod compare;
 mod contest;
 mod exercises;
 mod loader;
+mod new_policy;
+mod predict;
 mod record;
 mod self_test;
 mod sudo;
@@ -62,22 +64,26 @@ pub fn run(matches: &ArgMatches, catalogue: Catalogue) -> Result<()> {
                     || listings(catalogue)?.iter().any(|listing| listing.name == policy),
                 "for the program {policy}, write ./{policy}"
             );
+            let (swapped, chosen) = (subsystem.clone(), choice.clone());
             let old: Choice =
-                control::ask(&Request::Swap { subsystem, enclave, choice: choice.clone() })?;
-            report(json, &json!({ "from": old, "to": choice }), || {
-                plain(&format!("{} replaces {}", choice.policy, old.policy))
-            })
+                control::ask(&Request::Swap { subsystem: swapped, enclave, choice: chosen })?;
+            let said = format!("{} replaces {}", choice.policy, old.policy);
+            report_change(json, json!({ "from": old, "to": choice }), &said, Some(&subsystem))
         }
         Command::Reload => control::ask::<()>(&Request::Reload)
-            .and_then(|()| report(json, &json!({ "reloaded": true }), || "reloaded".to_owned())),
+            .and_then(|()| report_change(json, json!({ "reloaded": true }), "reloaded", None)),
         Command::Check { file, live } => check(&file, live, json, catalogue),
         Command::Doctor { self_test: false } => doctor(json),
         Command::Doctor { self_test: true } => self_test::run(json, catalogue),
         Command::Policies => policies(json, catalogue),
         Command::Top { interval, once } => top::run(interval, once, json),
         Command::Why { cgroup } => why(cgroup, json),
+        Command::Record(args) if args.tasks => record::record_tasks(&args, json),
         Command::Record(args) => record::record(&args, json),
         Command::Replay(args) => record::replay(&args, json, catalogue),
+        Command::Predict(args) => predict::run(&args, json, catalogue),
+        Command::NewPolicy(args) => new_policy::run(&args, json),
+        Command::Machine => trimtab_tasks::serve_machine(),
         Command::Compare(args) => compare::run(&args, json, catalogue),
         Command::Loader(command) => loader::run(&command, json),
         Command::Restore => trimtab_daemon::restore().and_then(|settings| {
@@ -94,10 +100,26 @@ pub fn run(matches: &ArgMatches, catalogue: Catalogue) -> Result<()> {
     }
 }
 
+/// Says what a swap or a reload has done, and warns of what it names that matches nothing.
+fn report_change(
+    json: bool,
+    mut value: serde_json::Value,
+    said: &str,
+    subsystem: Option<&str>,
+) -> Result<()> {
+    // The change is made, whether or not the daemon answers again.
+    let mut warnings = control::ask::<Status>(&Request::Status).unwrap_or_default().warnings;
+    warnings.retain(|warning| warning.starts_with(subsystem.unwrap_or_default()));
+    warnings.iter().for_each(|warning| eprintln!("warning: {}", plain(warning)));
+    value["warnings"] = warnings.into();
+    report(json, &value, || plain(said))
+}
+
 fn status(json: bool) -> Result<()> {
     let status: Status = control::ask(&Request::Status)?;
     report(json, &status, || {
-        let summaries = status.summaries();
+        let mut summaries = status.summaries();
+        summaries.extend(status.warnings.iter().map(|it| format!("warning: {}", plain(it))));
         if summaries.is_empty() {
             "the daemon runs, with every subsystem off".to_owned()
         } else {

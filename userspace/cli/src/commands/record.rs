@@ -1,8 +1,9 @@
 //! `trimtab record` and `trimtab replay`.
 
 use std::fs::File;
-use std::io::{self, BufReader};
+use std::io::{self, BufRead, BufReader, BufWriter};
 use std::net::Shutdown;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -14,19 +15,72 @@ use trimtab_policy::{Entry, Span, Subsystem};
 use trimtab_subsystem::{Home, Policies};
 
 use crate::args::{Record, Replay};
-use trimtab_daemon::{Catalogue, Visitor};
+use trimtab_daemon::{Catalogue, DEFAULT, Status, Visitor};
+use trimtab_machinery::{now, probe};
 use trimtab_subsystem::choice::Choice;
 use trimtab_subsystem::control::{self, Request};
 use trimtab_subsystem::text::{self, Table, report, rough};
+use trimtab_subsystem_sched::{Scheduling, mechanism};
+use trimtab_tasks::format::{FORMAT, MAX_EVENTS, MAX_THREADS};
+use trimtab_tasks::{Capture, Ending};
 
-pub fn record(args: &Record, json: bool) -> Result<()> {
-    let name = args.file.display();
-    let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?;
-    let mut file = File::create_new(&args.file).with_context(|| format!("cannot make {name}"))?;
+/// A recording of tasks stops by itself after this long.
+const MAX_LENGTH: Span = Span::secs(3600);
+/// How often a recording of tasks is taken from its ring.
+const DRAIN_INTERVAL: Span = Span::millis(50);
+
+fn create(path: &Path) -> Result<File> {
+    let file = File::create_new(path).with_context(|| format!("cannot make {}", path.display()))?;
     if let Some((user, group)) = super::sudo::invoking_user() {
         // The file is of as much use if it stays root's.
         let _ = std::os::unix::fs::fchown(&file, Some(user), Some(group));
     }
+    Ok(file)
+}
+
+pub fn record_tasks(args: &Record, json: bool) -> Result<()> {
+    ensure!(args.subsystem == DEFAULT, "--tasks is for {DEFAULT}; leave --subsystem out");
+    let (name, stopped) = (args.file.display(), Arc::new(AtomicBool::new(false)));
+    for signal in [SIGINT, SIGTERM] {
+        signal_hook::flag::register(signal, Arc::clone(&stopped))?;
+    }
+    let status = control::ask::<Status>(&Request::Status).ok();
+    let policy =
+        status.as_ref().and_then(|status| Some(status.of::<Scheduling>()?.top.policy.clone()));
+    let scheduler = probe::attached_scheduler().map(|attached| policy.unwrap_or(attached));
+    let scheduler = scheduler.unwrap_or_else(|| "the kernel's scheduler".to_owned());
+    let (topology, file) = (mechanism::queue_topology()?, create(&args.file)?);
+    let own = Vec::from_iter(status.map(|status| status.pid));
+    let mut capture = Capture::start(BufWriter::new(&file), &topology, scheduler, &own)
+        .inspect_err(|_| _ = std::fs::remove_file(&args.file))?;
+    if args.duration.is_none() {
+        eprintln!("Recording; Ctrl-C stops.");
+    }
+    let end = now() + args.duration.unwrap_or(MAX_LENGTH).min(MAX_LENGTH);
+    let mut ending = None;
+    while ending.is_none() && now() < end && !stopped.load(Ordering::SeqCst) {
+        std::thread::sleep((end - now()).min(DRAIN_INTERVAL).into());
+        let cannot = || format!("cannot go on writing {name}; what it has so far can be used");
+        ending = capture.drain().with_context(cannot)?;
+    }
+    let (bytes, events) = (file.metadata()?.len(), capture.events);
+    report(
+        json,
+        &json!({ "bytes": bytes, "events": events, "complete": ending.is_none() }),
+        || text::plain(&format!("wrote {events} events, {bytes} bytes, to {name}")),
+    )?;
+    let cause = match ending {
+        None => return Ok(()),
+        Some(Ending::Overrun) => "the file was written too slowly".to_owned(),
+        Some(Ending::Full) => format!("it may have {MAX_EVENTS} events and {MAX_THREADS} threads"),
+    };
+    bail!("the recording ended early, because {cause}; what it has can be used")
+}
+
+pub fn record(args: &Record, json: bool) -> Result<()> {
+    let name = args.file.display();
+    let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?;
+    let mut file = create(&args.file)?;
     let request =
         Request::Record { subsystem: args.subsystem.clone(), enclave: args.enclave.clone() };
     let ((), mut stream) =
@@ -64,6 +118,8 @@ pub fn record(args: &Record, json: bool) -> Result<()> {
 pub fn replay(args: &Replay, json: bool, catalogue: Catalogue) -> Result<()> {
     let cannot = || format!("cannot replay {}", args.file.display());
     let mut reader = BufReader::new(File::open(&args.file).with_context(cannot)?);
+    let has_tasks = reader.fill_buf().with_context(cannot)?.starts_with(&FORMAT.magic);
+    ensure!(!has_tasks, "{}: it is a recording of tasks, which is for `trimtab predict`", cannot());
     let header = Header::read(&mut reader).with_context(cannot)?;
     let replayer = Replayer { header: &header, reader, args, json, result: None };
     let unknown = || bail!("{}: this Trimtab has no subsystem `{}`", cannot(), header.subsystem);
