@@ -5,21 +5,21 @@
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
 
-[ $# -gt 0 ] || set -- versus4 versus16 versus64 switching latency memcached daemon curve cores limits members batches pages store step offload ring wake disk link inputs cluster
+[ $# -gt 0 ] || set -- versus4 versus16 versus64 switching latency requests locks predict memcached daemon curve cores limits members batches pages store step offload ring wake disk link inputs cluster
 peers=(scx_bpfland scx_lavd scx_cosmos scx_rustland scx_layered)
 # The demo does not make a newcomer wait for the peers to build.
 if [ "$*" = demo ] && [ -z "${PEERS:-}" ]; then
 	paths=$("$ROOT/scripts/peers.sh" --cached "${peers[@]}")
 	[ "$(grep -c . <<<"$paths")" = ${#peers[@]} ] ||
 		say "To compare with five scx schedulers too, run 'make demo PEERS=1' (20 minutes more, once)"
-elif grep -qwE 'versus(4|16|64)|switching|latency|memcached|daemon|curve|cores|wake|demo' <<<"$*"; then
+elif grep -qwE 'versus(4|16|64)|switching|latency|requests|memcached|daemon|curve|cores|wake|demo' <<<"$*"; then
 	paths=$("$ROOT/scripts/peers.sh" "${peers[@]}")
 fi
 options=(--memory 4G --timeout 7200)
 while read -r path; do [ -z "$path" ] || options+=(--bin "$path"); done <<<"${paths:-}"
 
 counted=()
-for suite in "$@"; do [[ $suite =~ ^(versus[0-9]+|cores|step|ring|cluster)$ ]] || counted+=("$suite"); done
+for suite in "$@"; do [[ $suite =~ ^(versus[0-9]+|predict|cores|step|ring|cluster)$ ]] || counted+=("$suite"); done
 out=$RELEASE/bench
 if [ ${#counted[@]} -gt 0 ]; then
 	say "Booting Linux 6.18 on one instruction-counted CPU"
@@ -36,6 +36,10 @@ versus() {
 [[ " $* " != *" versus16 "* ]] || versus "16,sockets=2,threads=2 --node 2G,cpus=0-7 --node 2G,cpus=8-15"
 [[ " $* " != *" versus64 "* ]] ||
 	versus "64,sockets=2,threads=2 --node 2G,cpus=0-31 --node 2G,cpus=32-63" "--under EEVDF,fair --only pipes,crowded --company alone"
+if [[ " $* " = *" predict "* ]]; then
+	say "Booting Linux 6.18 on 4 CPUs in lock step"
+	"$ROOT/scripts/guest.sh" "${options[@]}" --lockstep --servers --cpus 4 --out "$out" -- trimtab-load bench predict
+fi
 if [[ " $* " = *" curve "* ]]; then
 	gnuplot -e "data='$out/curve.dat'" "$ROOT/scripts/curve.gnuplot" >"$out/latency.svg"
 	say "The plot is $out/latency.svg"

@@ -13,7 +13,7 @@ installed=$files-installed
 rm -rf "$files" "$installed" && mkdir -p "$files" "$installed"
 
 strip --strip-debug -o "$files/guest-tests" "$(guest_tests)"
-cp "$(scripts/agent.sh)" "$files/"
+cp "$(scripts/agent.sh)" "$RELEASE"/{workers-first,lock-holders,quiet-siblings} "$files/"
 cc -O2 -std=c11 -D_DEFAULT_SOURCE -Wall -Wextra -Werror -pedantic -Iuserspace/hint/include \
 	tests/hint-batch.c -o "$files/hint-batch"
 cc -O2 -std=c11 -D_DEFAULT_SOURCE -Wall -Wextra -Werror -pedantic -Iuserspace/hint/include \
@@ -45,11 +45,15 @@ git -C "$work/trimtab" add .
 git -C "$work/trimtab" -c user.name=test -c user.email=test@localhost commit -q -m test
 cd "$work"
 
-say "Building and testing a copy of the example policy, and the release's"
-cp -r trimtab/examples/my-policy .
+say "Building and testing what new-policy writes, and the release's example"
+new_policy() { "$RELEASE/trimtab" new-policy --git "file://$work/trimtab" "$@" >/dev/null; }
+new_policy my-policy
 mkdir my-policy/src/bin
 cp trimtab/tests/released/dabb856/my-policy.rs my-policy/src/bin/rebuilt-policy.rs
-sed -i "s|path = \"[^\"]*\"|git = \"file://$work/trimtab\"|" my-policy/Cargo.toml
+for subsystem in limits memtier wake shape; do
+	new_policy --subsystem $subsystem $subsystem
+	cp $subsystem/src/main.rs my-policy/src/bin/$subsystem.rs
+done
 # With the project's versions, most dependencies are those that the release's programs were built with.
 cp trimtab/Cargo.lock my-policy/
 (cd my-policy && cargo test --quiet --target-dir "$OUTSIDE" >&2 && cargo build --quiet --target-dir "$OUTSIDE")

@@ -7,7 +7,9 @@ mod latency;
 mod limits;
 mod members;
 mod offload;
+mod predict;
 mod programs;
+mod requests;
 mod shape;
 mod switching;
 mod tiering;
@@ -37,6 +39,12 @@ enum Suite {
     Latency,
     /// Wave's mix at each load, into /host/out/curve.dat.
     Curve,
+    /// Wave's mix over TCP, with and without hints.
+    Requests,
+    /// A mutex that a batch thread holds.
+    Locks,
+    /// `trimtab predict` against what then happens, in a guest with CPUs in lock step.
+    Predict,
     /// memcached beside a batch job.
     Memcached,
     /// Start-up, swaps, the idle daemon and `top`.
@@ -82,6 +90,9 @@ pub fn run(args: &Args) {
             Suite::Switching => switching::run(),
             Suite::Latency => latency::targets(),
             Suite::Curve => latency::curve(),
+            Suite::Requests => requests::requests(),
+            Suite::Locks => requests::locks(),
+            Suite::Predict => predict::run(),
             Suite::Memcached => latency::memcached(),
             Suite::Daemon => daemon::run(),
             Suite::Cores => cores::run(),
@@ -135,6 +146,14 @@ fn under<T>(scheduler: &str, measure: impl FnOnce() -> T) -> Option<T> {
             Daemon::adopt(&format!("trimtab run --sched {}", scheduler.replace(' ', " --set ")))
         }
     };
+    under_daemon(daemon, measure)
+}
+
+fn under_config<T>(config: &str, measure: impl FnOnce() -> T) -> Option<T> {
+    under_daemon(Daemon::with_config(config), measure)
+}
+
+fn under_daemon<T>(daemon: Daemon, measure: impl FnOnce() -> T) -> Option<T> {
     let result = measure();
     let lasted = daemon.count("/fallbacks") == 0;
     daemon.finish();

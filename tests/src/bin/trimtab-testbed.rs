@@ -29,6 +29,12 @@ struct Puppet {
 impl Puppet {
     fn plan(&self) -> Plan {
         let subjects = |name, order| Class::new(name, order, SLICE).cgroups(&self.params.cgroups);
+        if self.params.act == "curious" {
+            let mut plan = Plan::built_in();
+            (plan.threads, plan.watch, plan.percentiles) = (true, true, true);
+            plan.feedback = Some(Span::millis(20));
+            return plan;
+        }
         let first = match self.params.act.as_str() {
             "fifo" => subjects("subjects", Order::Fifo),
             "deadline" => subjects("subjects", Order::Deadline(Span::millis(1))),

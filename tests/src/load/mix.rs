@@ -1,5 +1,5 @@
 //! Wave's mix: open-loop Poisson arrivals of mostly short and a few long requests, served by a pool
-//! of threads on one semaphore. The generator is real-time, and latency counts from the due time.
+//! of threads on one semaphore or on TCP connections. The generator is real-time, and latency counts from the due time.
 
 use std::cell::UnsafeCell;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -9,9 +9,8 @@ use rand_distr::Exp1;
 use serde::{Deserialize, Serialize};
 use trimtab_hint::{Class, Hints};
 
-use super::{Latency, Work, become_realtime, now, sleep_until, small_thread};
+use super::{Latency, Work, become_realtime, now, sleep_until, small_thread, sockets};
 
-const WORKERS: usize = 64;
 const DRAIN_NS: u64 = 500_000_000;
 
 #[derive(clap::Args)]
@@ -33,6 +32,19 @@ pub struct Args {
     /// Workers wait in the latency class, and step down to batch for a long request.
     #[arg(long)]
     pub hints: bool,
+    #[arg(long, default_value_t = 64)]
+    pub workers: usize,
+    /// Requests arrive so many at a time.
+    #[arg(long, default_value_t = 1)]
+    pub burst: usize,
+    #[arg(long)]
+    pub tcp: bool,
+    /// Long requests come by a port of their own.
+    #[arg(long, requires = "tcp")]
+    pub two_ports: bool,
+    /// What carrying a request is taken to cost, which counts in the load.
+    #[arg(long, default_value_t = 0.0)]
+    pub overhead_us: f64,
     #[arg(long, default_value_t = 1)]
     pub seed: u64,
 }
@@ -82,17 +94,21 @@ impl Semaphore {
 
 fn arrivals(args: &Args, length: u64) -> Vec<Request> {
     let mean_ns = 1e3
-        * (args.short_us as f64 * (1.0 - args.long_share) + args.long_us as f64 * args.long_share);
+        * (args.short_us as f64 * (1.0 - args.long_share)
+            + args.long_us as f64 * args.long_share
+            + args.overhead_us);
     let (mut random, mut at) = (SmallRng::seed_from_u64(args.seed), 0.0);
-    let next = || {
-        at += random.sample::<f64, _>(Exp1) * mean_ns / args.load;
+    let next = |index: usize| {
+        if index.is_multiple_of(args.burst) {
+            at += random.sample::<f64, _>(Exp1) * mean_ns * args.burst as f64 / args.load;
+        }
         Request {
             due: at as u64,
             long: random.random_bool(args.long_share),
             done: AtomicU64::new(0),
         }
     };
-    std::iter::repeat_with(next).take_while(|request| request.due < length).collect()
+    (0..).map(next).take_while(|request| request.due < length).collect()
 }
 
 /// The workers go on until the process exits.
@@ -105,32 +121,47 @@ pub fn run(args: &Args) -> Report {
         args.hints.then(|| &*Box::leak(Box::new(Hints::connect().expect("a daemon"))));
     let (work, pending, started, sizes) =
         (Work::calibrate(), Semaphore::leak(), Semaphore::leak(), [args.short_us, args.long_us]);
-    for _ in 0..WORKERS {
+    let (server, mut client) = args.tcp.then(sockets::connect).unzip();
+    let server = server.map(|server| &*Box::leak(Box::new(server)));
+    for _ in 0..args.workers {
         small_thread(move || {
             let hint = hints.map(|hints| hints.thread().expect("a slot"));
             let claim = |class| hint.iter().for_each(|hint| hint.set(class));
             started.post();
-            loop {
-                claim(Class::Latency);
-                pending.wait();
-                let request = &requests[TAKEN.fetch_add(1, Relaxed)];
+            let serve = |index: usize| {
+                let request = &requests[index];
                 if request.long {
                     claim(Class::Batch);
                 }
                 work.run(sizes[usize::from(request.long)] * 1000);
                 request.done.store(now(), Relaxed);
+            };
+            loop {
+                claim(Class::Latency);
+                if let Some(server) = server {
+                    server.serve(serve);
+                } else {
+                    pending.wait();
+                    serve(TAKEN.fetch_add(1, Relaxed));
+                }
             }
         });
     }
-    (0..WORKERS).for_each(|_| started.wait());
+    (0..args.workers).for_each(|_| started.wait());
 
     become_realtime();
     let start = now() + 20_000_000;
-    for request in requests {
+    for (index, request) in requests.iter().enumerate() {
         if now() < start + request.due {
             sleep_until(start + request.due);
         }
-        pending.post();
+        let is_done = |earlier: usize| requests[earlier].done.load(Relaxed) != 0;
+        match &mut client {
+            Some(client) => {
+                client.send(usize::from(args.two_ports && request.long), index, is_done)
+            }
+            None => pending.post(),
+        }
     }
     let end = start + length;
     while now() < end + DRAIN_NS

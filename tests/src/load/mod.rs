@@ -5,12 +5,14 @@ pub mod cache;
 pub mod frames;
 pub mod handoff;
 pub mod hotset;
+pub mod locker;
 pub mod meet;
 pub mod memory;
 pub mod mix;
 pub mod relay;
 pub mod shop;
 pub mod skewed;
+pub mod sockets;
 pub mod spin;
 
 use std::thread::JoinHandle;

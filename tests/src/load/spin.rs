@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Barrier};
+use std::time::{Duration, Instant};
 
 use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 use serde::{Deserialize, Serialize};
@@ -35,6 +36,9 @@ pub struct Args {
     /// Claims the latency class, or with false the batch class.
     #[arg(long)]
     pub urgent: Option<bool>,
+    /// Says before each burst that it is due this long from then.
+    #[arg(long)]
+    pub due_us: Option<u64>,
     /// What the threads are called.
     #[arg(long, default_value = "spinner")]
     pub name: String,
@@ -78,9 +82,9 @@ fn spin(args: &Args, work: Work, hints: Option<&Hints>, all_made: &Barrier) -> [
     rustix::thread::set_name(&std::ffi::CString::new(args.name.as_str()).expect("a name"))
         .expect("a name");
     let hint = hints.map(|hints| hints.thread().expect("a slot"));
-    hint.iter().for_each(|hint| {
-        hint.set(if args.urgent == Some(true) { Class::Latency } else { Class::Batch })
-    });
+    if let Some((hint, urgent)) = hint.as_ref().zip(args.urgent) {
+        hint.set(if urgent { Class::Latency } else { Class::Batch });
+    }
     let mut file = args.fsync.as_ref().map(|path| std::fs::File::create(path).expect("a file"));
     if !args.cpus.is_empty() {
         let mut set = CpuSet::new();
@@ -103,6 +107,9 @@ fn spin(args: &Args, work: Work, hints: Option<&Hints>, all_made: &Barrier) -> [
 
     let (mut last, mut gaps) = (now(), [0; 3]);
     while !STOP.load(Relaxed) {
+        if let Some((hint, due)) = hint.as_ref().zip(args.due_us) {
+            hint.set_deadline(Instant::now() + Duration::from_micros(due));
+        }
         match args.anchored {
             true => _ = rustix::process::getppid(),
             false => work.run(args.burst_us * 1000),
@@ -127,7 +134,8 @@ fn spin(args: &Args, work: Work, hints: Option<&Hints>, all_made: &Barrier) -> [
 pub fn run(args: &Args) -> Report {
     // SAFETY: the handler only stores to an atomic.
     unsafe { libc::signal(libc::SIGTERM, on_term as *const () as libc::sighandler_t) };
-    let hints = args.urgent.map(|_| Arc::new(Hints::connect().expect("a daemon")));
+    let hints = (args.urgent.is_some() || args.due_us.is_some())
+        .then(|| Arc::new(Hints::connect().expect("a daemon")));
     let (work, all_made) = (Work::calibrate(), Arc::new(Barrier::new(args.threads + 1)));
     let start = |_| {
         let (args, hints, all_made) = (args.clone(), hints.clone(), Arc::clone(&all_made));

@@ -43,6 +43,8 @@ boots! {
     ONE: [("6.18", MAIN)], [EXACT, QUICK];
     /// For what users get from the kernel's own scheduler.
     MANNERS: [("6.18", MAIN), ("6.12-ext", "lts"), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
+    /// For classes by rule, which read the kernel's tasks, sockets and registers.
+    RULES: [("6.18", MAIN), ("6.12-ext", "lts"), ("6.18-arm64", "arm64"), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
     /// For limits.
     BUDGETS: [("6.18", MAIN)], [EXACT, QUICK];
     /// For shaping and wake-ups.
@@ -58,7 +60,9 @@ boots! {
     /// For what the kernels do differently with cgroups.
     CGROUPS: [("6.18", MAIN), ("6.12-ext", "lts"), ("6.16", "kernels"), ("newest", "kernels")], [COUNTED, QUICK, "--cpus 2"];
     FOUR: [("6.18", MAIN)], [COUNTED, QUICK, "--cpus 4"];
-    /// The same, for the faults that other schedulers' users have hit.
+    /// The same, as two cores.
+    SIBLINGS: [("6.18", MAIN)], [COUNTED, QUICK, "--cpus 4,threads=2"];
+    /// As FOUR, for the faults that other schedulers' users have hit.
     FAULTS: [("6.18", "faults")], [COUNTED, QUICK, "--cpus 4"];
     /// The same on the other kernels.
     FOUR_MORE: [("6.12-ext", "lts"), ("6.18-arm64", "arm64"), ("6.16", "kernels"), ("newest", "kernels")], [COUNTED, QUICK, "--cpus 4"];

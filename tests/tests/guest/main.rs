@@ -24,6 +24,7 @@ mod panics;
 mod policies;
 mod programs;
 mod released;
+mod rules;
 mod shape;
 mod soak;
 mod swap;

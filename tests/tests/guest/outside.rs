@@ -16,7 +16,7 @@ fn the_example_policy_schedules_from_a_process_of_its_own_and_can_be_lost() {
     let tasks = [spin("--cpus 1 --nice 1 --threads 3"), spin("--cpus 1 --nice 2 --name second")];
     daemon.swap(&format!("{POLICY} slise=1ms")).refused("did you mean `slice`");
     daemon.swap(&format!("{POLICY} slice=10ms")).ok();
-    assert_eq!(daemon.status()["policy"], "strict");
+    assert_eq!(daemon.status()["policy"], "my-policy");
     // Under fair the second would get a fifth. Here it gets only the turns that bound its wait.
     let longest = longest_wait_during("second", || {
         let [first, second] = rates(2.0, || tasks.each_ref().map(Process::cpu_time));
@@ -24,7 +24,7 @@ fn the_example_policy_schedules_from_a_process_of_its_own_and_can_be_lost() {
         tasks[1].await_cpu_time(0.001);
     });
     assert!(longest < 1.5, "{longest}");
-    assert_eq!(sh("ps -o uid= -C strict").ok().trim(), "65534");
+    assert_eq!(sh("ps -o uid= -C my-policy").ok().trim(), "65534");
 
     sh("trimtab record --duration 300ms /tmp/strict.rec").ok();
     sh("trimtab replay /tmp/strict.rec").refused("name that or another policy");
