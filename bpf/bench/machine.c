@@ -324,6 +324,7 @@ static void start_task(void)
 	struct task_struct *p = task_numbered(number());
 	u64 at = number();
 
+	p->script->timed = true;
 	appoint(MAX(at, clock_now), interrupt, p);
 }
 

@@ -31,6 +31,7 @@ struct script {
 	u32 wakeups; /* that it has yet to await */
 	bool awaits;
 	bool begun;
+	bool timed; /* it begins at a time, and not when another task wakes it */
 	u64 finished_at;
 	struct tcp_sock socket;
 	struct task_struct *next_waiter;
@@ -93,7 +94,7 @@ static void interrupt(void *subject, u64 serial)
 
 static void post(struct task_struct *p, u64 flags)
 {
-	if (!p->script->begun) {
+	if (!p->script->begun && !p->script->timed) {
 		begin_task(p, true);
 	} else if (p->script->awaits) {
 		p->script->awaits = false;

@@ -38,6 +38,7 @@ __noinline int charge_extras(struct task_state *t __arg_nonnull, u32 cpu)
 {
 	if (cpu_at(cpu)->renewed_at)
 		begin_request(t, cpu_at(cpu));
+	notice_answer(t);
 	return t->has_shares ? pay_share(cpu, t->plan) : 0;
 }
 

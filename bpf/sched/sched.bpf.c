@@ -88,7 +88,7 @@ s32 BPF_STRUCT_OPS(trimtab_select_cpu, struct task_struct *p, s32 prev_cpu, u64 
 	if (t->woke && is_waker(waker, t)) {
 		handoff = hands_off(waker, r.now);
 		r.streamed = (wake_flags & SCX_WAKE_SYNC) && add_to_streak(waker, r.now) &&
-			     !handoff &&
+			     !handoff && !t->is_server &&
 			     shard_at(shard_index(domain_of(here), t->enclave))->total > 0;
 		borrows = may_borrow(t, waker);
 	}
@@ -170,7 +170,7 @@ void BPF_STRUCT_OPS(trimtab_enqueue, struct task_struct *p, u64 flags)
 	/* The kernel gives no flags for a pinned task's wake-up. It would preempt its own waker. */
 	if (t->woke && p->nr_cpus_allowed == 1 && cpu == bpf_get_smp_processor_id() &&
 	    is_waker(c, t)) {
-		r.streamed = add_to_streak(c, r.now);
+		r.streamed = add_to_streak(c, r.now) && !t->is_server;
 		r.lender = may_borrow(t, c) ? cpu + 1 : 0;
 	}
 	find_route(p, t, &r);

@@ -14,6 +14,19 @@ static __always_inline void serve_port(struct task_state *t, u32 port)
 	stale_terms(t);
 }
 
+/* In slices: for how long a thread that goes from request to request keeps its CPU. */
+#define RUN_OF_REQUESTS 4
+
+/* A short request should be done in its slice, of which waking and reading have taken a part. */
+static __always_inline void renew_slice(struct task_state *t, struct cpu_state *c, u64 now)
+{
+	if (!c->alarm || c->shielded || t->capped ||
+	    time_delta(now, c->charged_at) > (u64)RUN_OF_REQUESTS * t->class_slice)
+		return;
+	c->slice_end = later(c->slice_end, now + t->class_slice);
+	c->alarm = later(c->alarm, now + t->class_slice);
+}
+
 SEC("tp_btf/sock_recv_length")
 int BPF_PROG(trimtab_receive, struct sock *sk, int length, int flags)
 {
@@ -32,15 +45,32 @@ int BPF_PROG(trimtab_receive, struct sock *sk, int length, int flags)
 		/* Those who read this add the time since charged_at. */
 		c->attained = -time_delta(c->renewed_at, c->charged_at);
 	}
-	if (!t->by_port)
-		return 0;
+	if (t->order == TT_ORDER_LEAST_SERVICE)
+		renew_slice(t, c, c->renewed_at);
 	t->socket = sk->sk_protocol == IPPROTO_TCP ? (u64)sk : 0;
 	t->written = t->socket ? written_to(t->socket) : 0;
-	if (t->port != port) {
+	t->extras = t->is_server = true;
+	if (t->by_port && t->port != port) {
 		serve_port(t, port);
 		scx_bpf_kick_cpu(cpu, SCX_KICK_PREEMPT);
 	}
 	return 0;
+}
+
+/*
+ * For a thread that has been billed. One that has answered is on its way to the next request, and
+ * may have been given that already, so it starts afresh too. Nothing says when it answers: this
+ * looks.
+ */
+static __always_inline void notice_answer(struct task_state *t)
+{
+	if (!t->socket || written_to(t->socket) == t->written)
+		return;
+	t->socket = 0;
+	if (t->order == TT_ORDER_LEAST_SERVICE) {
+		t->attained = 0;
+		end_turn(t);
+	}
 }
 
 /*
@@ -51,6 +81,6 @@ static __always_inline void await_request(struct task_state *t)
 {
 	if (!t->matched_at)
 		match(t);
-	if (t->port != t->best_port && (!t->socket || written_to(t->socket) != t->written))
+	if (t->port != t->best_port && !t->socket)
 		serve_port(t, t->best_port);
 }

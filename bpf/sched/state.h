@@ -216,12 +216,13 @@ struct task_state {
 	u8 matched;
 	u8 known_in; /* that policy's enclave */
 	bool news;
-	bool borrows;  /* its class is that of its loan */
-	bool dated;    /* its key is a deadline that it has claimed */
-	u32 port;      /* of its request */
-	u32 best_port; /* of those that it has served, the one with the earliest class */
-	u32 written;   /* to that request's socket, before it */
-	u64 socket;
+	bool is_server;   /* it has taken a request, so it is no part of a stream; see wakers.h */
+	bool borrows;     /* its class is that of its loan */
+	bool dated;       /* its key is a deadline that it has claimed */
+	u32 port;         /* of its request */
+	u32 best_port;    /* of those that it has served, the one with the earliest class */
+	u32 written;      /* to that request's socket, before it */
+	u64 socket;       /* until it has answered */
 	s64 clock_offset; /* of its time namespace, once a hint needed it */
 	u64 lock;         /* the address of one on which it sleeps, or 0 */
 	u32 holder;

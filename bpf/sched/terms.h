@@ -173,7 +173,7 @@ __noinline int adopt_plan(struct task_struct *p __arg_trusted, struct task_state
 	t->by_port = plan->has_ports;
 	t->visits = settings->lenders && may_visit(t, plan);
 	t->extras = t->has_shares || t->shuns || t->visits || t->by_port || plan->loan_ns ||
-		    plan->introduces;
+		    t->socket || plan->introduces;
 	t->restless = settings->watch_cgroups || plan->hints || t->watched || t->by_engine ||
 		      t->inspected || t->loan.creditor;
 	return 0;

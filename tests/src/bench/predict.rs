@@ -1,5 +1,7 @@
 //! `trimtab predict` against what then happens.
 
+use std::time::{Duration, Instant};
+
 use rustix::process::Signal;
 use serde_json::Value;
 
@@ -18,7 +20,11 @@ fn record(program: &Program, run: &Run, service: &Cgroup, name: &str) -> String 
     let mut recorder = Process::spawn(&format!("trimtab record --tasks {path} 2>&1"));
     assert!(recorder.line().starts_with("Recording"));
     service.set("cgroup.procs", "0");
-    (program.run)(run);
+    // A p99 needs more waits than most of them have in one run.
+    let began = Instant::now();
+    while began.elapsed() < Duration::from_millis(400) {
+        (program.run)(run);
+    }
     write("/sys/fs/cgroup/cgroup.procs", "0");
     recorder.signal(Signal::INT);
     assert!(recorder.wait().success(), "{}", recorder.rest());

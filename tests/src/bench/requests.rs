@@ -7,7 +7,7 @@ use crate::load::{Latency, mix::Report};
 
 const SLO: &str = "slo may_claim_latency=/";
 /// What TCP and the generator add to each request under the kernel's scheduler. It counts as load.
-const OVERHEAD: &str = "--overhead-us 20";
+const OVERHEAD: &str = "--overhead-us 28";
 const BY_PORT: &str = "[[sched.class]]\nname = 'short'\nports = [7001]\norder = 'least_service'\n";
 
 pub fn requests() {

@@ -134,16 +134,17 @@ pub fn run(args: &Args) -> Report {
                     claim(Class::Batch);
                 }
                 work.run(sizes[usize::from(request.long)] * 1000);
-                request.done.store(now(), Relaxed);
             };
             loop {
                 claim(Class::Latency);
-                if let Some(server) = server {
-                    server.serve(serve);
-                } else {
-                    pending.wait();
-                    serve(TAKEN.fetch_add(1, Relaxed));
-                }
+                let served = server.map_or_else(
+                    || {
+                        pending.wait();
+                        Some(TAKEN.fetch_add(1, Relaxed)).inspect(|index| serve(*index))
+                    },
+                    |server| server.serve(serve),
+                );
+                served.into_iter().for_each(|index| requests[index].done.store(now(), Relaxed));
             }
         });
     }

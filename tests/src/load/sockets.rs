@@ -45,16 +45,15 @@ pub fn connect() -> (Server, Client) {
 }
 
 impl Server {
-    /// Waits for a request, has it served, and answers.
-    pub fn serve(&self, work: impl FnOnce(usize)) {
+    /// Waits for a request, has it served, and answers. Returns which it was.
+    pub fn serve(&self, work: impl FnOnce(usize)) -> Option<usize> {
         let mut ready = [MaybeUninit::<epoll::Event>::uninit()];
-        let Ok(([event], _)) = epoll::wait(&self.epoll, &mut ready, None) else { return };
+        let Ok(([event], _)) = epoll::wait(&self.epoll, &mut ready, None) else { return None };
         let (mut connection, mut index) =
             (&self.connections[{ event.data }.u64() as usize], [0; 8]);
-        if connection.read_exact(&mut index).is_ok() {
-            work(usize::from_ne_bytes(index));
-            let _ = connection.write_all(b"k");
-        }
+        connection.read_exact(&mut index).ok()?;
+        work(usize::from_ne_bytes(index));
+        connection.write_all(b"k").ok().map(|()| usize::from_ne_bytes(index))
     }
 }
 

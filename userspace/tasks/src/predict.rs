@@ -74,15 +74,17 @@ impl Workload {
         Outcome { duration_ns: self.length.0, fallback_ns: None, cgroups: each.collect() }
     }
 
+    fn switch_cost(&self) -> Span {
+        percentile(&self.wake_waits, 0.01).unwrap_or(DEAREST_SWITCH).min(DEAREST_SWITCH)
+    }
+
     fn setup(&self, bounds: [Span; 3]) -> Setup {
         let cpu = |&[id, core, domain, node]: &[u32; 4]| {
             let mut cpu = Cpu::default();
             (cpu.id, cpu.core, cpu.domain, cpu.node) = (CpuId(id), CpuId(core), domain, node);
             cpu
         };
-        let quickest = percentile(&self.wake_waits, 0.01).unwrap_or(DEAREST_SWITCH);
-        let (cpus, switch) =
-            (self.host.cpus.iter().map(cpu).collect(), quickest.min(DEAREST_SWITCH));
+        let (cpus, switch) = (self.host.cpus.iter().map(cpu).collect(), self.switch_cost());
         let (tick, engine) = (self.host.tick, Some(switch * ENGINE_STEP));
         Setup { cpus, tick, switch, engine, bounds, users: self.users.clone() }
     }
@@ -93,7 +95,7 @@ impl Workload {
         let is_ready = matches!(task.state, State::Running(_) | State::Waiting(_));
         let last_burst = task.acts.iter().rev().map_while(|act| match act {
             Act::Sleep(_) | Act::SleepUntil(_) | Act::Await => None,
-            Act::Run(burst) => Some(*burst),
+            Act::Run(burst, _) => Some(*burst),
             _ => Some(0),
         });
         // It wanted all the time that it could get.
@@ -111,10 +113,13 @@ impl Workload {
     }
 
     fn script(&self, task: &Task, first: TaskId, machine: &mut Machine) -> Script {
-        let mut script = Script::default();
+        let (mut script, switch) = (Script::default(), self.switch_cost());
         for act in &task.acts {
             match *act {
-                Act::Run(burst) => script.push(b'r', burst),
+                // The machine adds the cost of the preemptions that come about there.
+                Act::Run(burst, preemptions) => {
+                    script.push(b'r', burst - (switch.0 * u64::from(preemptions)).min(burst / 2))
+                }
                 Act::Sleep(span) => script.push(b's', span),
                 Act::SleepUntil(time) => script.sleep_until(Time(time)),
                 Act::Await => script.push(b'a', 0),

@@ -23,7 +23,8 @@ const MAX_LENGTH: Span = Span::secs(24 * 3600);
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Act {
-    Run(u64),
+    /// For so long, in which it was preempted so many times.
+    Run(u64, u32),
     Sleep(u64),
     SleepUntil(u64),
     Await,
@@ -232,8 +233,8 @@ impl Workload {
         (task.state, task.ran, task.active) = (State::Running(since + ran), task.ran + ran, at);
         self.cgroups[task.present.1 as usize].1.ran += Span(ran);
         match task.acts.last_mut() {
-            Some(Act::Run(burst)) => *burst += ran,
-            _ => task.acts.push(Act::Run(ran)),
+            Some(Act::Run(burst, _)) => *burst += ran,
+            _ => task.acts.push(Act::Run(ran, 0)),
         }
     }
 
@@ -244,7 +245,7 @@ impl Workload {
             (&mut self.cgroups[task.present.1 as usize].1, at.saturating_sub(since));
         usage.waited += Span(wait);
         usage.waits[bucket(wait)] += 1;
-        if !matches!(task.acts.last(), Some(Act::Run(_))) {
+        if !matches!(task.acts.last(), Some(Act::Run(..))) {
             self.wake_waits[bucket(wait)] += 1;
         }
     }
@@ -274,7 +275,13 @@ impl Workload {
 
     fn switch(&mut self, at: u64, (prev, state): (u32, State), next: u32) {
         if let Some(index) = self.running(prev, at) {
-            self.tasks[index].state = state;
+            let task = &mut self.tasks[index];
+            task.state = state;
+            if let (State::Waiting(_), Some(Act::Run(_, preemptions))) =
+                (state, task.acts.last_mut())
+            {
+                *preemptions += 1;
+            }
         }
         if state == State::Exited {
             self.live.remove(&prev);
