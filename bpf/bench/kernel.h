@@ -136,6 +136,9 @@ struct task_struct {
 		} *cfs_rq;
 	} se;
 	struct {
+		u64 pcount;
+	} sched_info;
+	struct {
 		u64 slice, dsq_vtime;
 		u32 flags, weight;
 	} scx;

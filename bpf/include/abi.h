@@ -65,6 +65,15 @@ struct tt_report {
 	u64 span_ns;
 };
 
+/* The scheduler tells the watcher of time out of quota; see held.h. */
+
+#define TT_HELD_SLOTS 4096
+
+struct tt_held {
+	u64 wait;
+	u64 ns;
+};
+
 /* The scheduler boosts the threads that wake has marked. */
 
 enum tt_source {

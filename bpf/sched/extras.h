@@ -21,7 +21,7 @@ __noinline int begin_extras(struct task_state *t __arg_nonnull, u32 cpu, u64 now
 		c->class = TT_MAX_CLASSES + t->class;
 		set_rank(c, cpu, GUEST_RANK);
 		/* A task of the enclave's that woke meanwhile found nobody to preempt. */
-		if (switched && shard->total > 0)
+		if (switched && shard->total > MAX(c->unwanted, 0))
 			set_alarm(cpu, now + BOUNCE_SLICE, now);
 	} else if (plan->has_shares || plan->whole_cores) {
 		c->tier = tier_of(plan_id, t->lane, now);

@@ -5,7 +5,8 @@
  */
 #pragma once
 
-static __always_inline void inherit(struct task_state *t, struct task_struct *creator, u64 now)
+static __always_inline void inherit(struct task_struct *p, struct task_state *t,
+				    struct task_struct *creator, u64 now)
 {
 	struct task_state *from = task_of(creator);
 	struct legacy *legacy;
@@ -17,7 +18,9 @@ static __always_inline void inherit(struct task_state *t, struct task_struct *cr
 	theirs = debt_of(from->vtime, from->clock, from->rate);
 	childs = debt_of(legacy->vtime, legacy->clock, legacy->rate);
 	t->creator = creator->pid;
-	t->port = t->best_port = from->best_port;
+	/* A process that a server starts may be anybody's, as under sshd. */
+	if (p->tgid == creator->tgid)
+		t->port = t->best_port = from->best_port;
 	t->vtime = MAX(theirs, childs);
 	/* A pause between two children makes up for as much service. */
 	t->attained = MAX(from->attained, time_delta(legacy->at + legacy->attained, now));

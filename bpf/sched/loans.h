@@ -110,7 +110,7 @@ __noinline int lend_class(struct task_struct *p __arg_trusted, struct task_state
 		struct task_state *h;
 
 		if (pledge->loan.lock == c->next_lock && pledge->process == p->tgid &&
-		    lent_class(&pledge->loan, t->enclave) < t->class)
+		    lent_class(&pledge->loan, t->enclave) < t->class + t->may_give_up)
 			break;
 		holder = bpf_task_from_pid(c->next_holder);
 		if (!holder)
@@ -172,9 +172,7 @@ __noinline int await_lock(struct task_struct *p __arg_trusted, struct task_state
 	if (t->restless)
 		review(p, t);
 	lends = plan && t->lane < SPARE_LANE && t->class + 1 < plan->nr_classes;
-	/* One that may give up must not take a loan away with it. */
-	if (CALL_ARG3(regs) && !lends)
-		return 0;
+	t->may_give_up = CALL_ARG3(regs);
 	bpf_probe_read_user(words, names ? sizeof(u32) : sizeof(words), (void *)CALL_ARG0(regs));
 	words[2] = names ? words[0] & FUTEX_HOLDER : words[2];
 	t->holder = words[2] ? find_holder(p, words[2], !(CALL_ARG1(regs) & FUTEX_PRIVATE)) : 0;
@@ -183,7 +181,7 @@ __noinline int await_lock(struct task_struct *p __arg_trusted, struct task_state
 	return lends && t->holder ? lend_class(p, t) : 0;
 }
 
-/* For a task that wakes from that sleep. The lock is now its to take. */
+/* For a task that wakes from that sleep. The lock is now its to take, unless its time is up. */
 __noinline int leave_lock(struct task_struct *p __arg_trusted, struct task_state *t __arg_nonnull)
 {
 	struct pledge *pledge = pledge_on(t->lock, p->tgid);
@@ -191,7 +189,8 @@ __noinline int leave_lock(struct task_struct *p __arg_trusted, struct task_state
 	struct task_struct *debtor;
 
 	t->lock = 0;
-	if (!pledged)
+	if (!pledged ||
+	    (t->may_give_up && pledge->loan.creditor != p->pid && waker_pid() != pledge->debtor))
 		return 0;
 	debtor = pledge->debtor ? bpf_task_from_pid(pledge->debtor) : NULL;
 	pledge->debtor = 0;

@@ -5,6 +5,7 @@
 
 #include "abi.h"
 #include "../include/context.h"
+#include "../include/held.h"
 #include "../include/marks.h"
 #include "../include/waits.h"
 #include "state.h"
@@ -247,7 +248,8 @@ __noinline int reconsider(struct task_struct *p __arg_trusted, struct task_state
 		t->lane = r.lane;
 		c->slice_end = s->now;
 	}
-	if (r.lane != OWN_LANE && !r.misfit && !may_use(p, t, s->cpu))
+	if (r.misfit ? t->shuns && is_barred_from(t, r.lane, s->cpu)
+		     : r.lane != OWN_LANE && !may_use(p, t, s->cpu))
 		return 0;
 	if ((has_little || has_nohz_full) && (t->next_cpu = better_cpu(p, t, &r) + 1))
 		return 0;
@@ -301,6 +303,7 @@ __noinline bool host_guest(struct search *s __arg_nonnull)
 	if (!has_room_for_guest(s->cpu, s->enclave, s->plan))
 		return false;
 	s->spare = true;
+	cpu_at(s->cpu)->unwanted = shard_at(shard_index(domain_of(s->cpu), s->enclave))->total;
 	if (!(has_guest && s->mid_slice) && take_guest(s->cpu, s->visiting, s->now))
 		return true;
 	s->lane = s->visiting;
@@ -444,6 +447,8 @@ void BPF_STRUCT_OPS(trimtab_disable, struct task_struct *p)
 		retract(p, t, t->ticket);
 		leave_queue(t);
 		t->queued_at = 0;
+		if (t->known_to)
+			say_farewell(p, t);
 	}
 }
 
@@ -504,7 +509,7 @@ s32 BPF_STRUCT_OPS_SLEEPABLE(trimtab_init_task, struct task_struct *p,
 	t->rate = 1 << RATE_SHIFT;
 	t->holdable = args->fork;
 	if (args->fork)
-		inherit(t, bpf_get_current_task_btf(), scx_bpf_now());
+		inherit(p, t, bpf_get_current_task_btf(), scx_bpf_now());
 	return 0;
 }
 

@@ -82,7 +82,8 @@ __noinline int pay_share(u32 cpu, u32 plan_id)
 	struct account *account = account_at(c->enclave * TT_MAX_CLASSES + c->class);
 	struct tt_plan *plan = plan_at(plan_id);
 	u32 class = BOUNDED(c->class, TT_MAX_CLASSES);
-	u64 ran = c->busy - c->paid;
+	/* More than this is from a CPU with no tick, for which nobody contended. */
+	u64 ran = MIN(c->busy - c->paid, SHARE_MEMORY);
 
 	c->paid = c->busy;
 	if (!plan || c->lane == OWN_LANE || c->tier == VISITING)

@@ -57,7 +57,7 @@ __noinline int clear_core(u32 cpu, u32 plan_id)
 	for (u32 i = 0; i < TT_MAX_SIBLINGS && i < place->nr_siblings; i++) {
 		s32 rival = rival_on(place->siblings[i], plan_id, c->class, c->tier);
 
-		if (rival)
+		if (rival < 0 || (rival && !c->shielded))
 			scx_bpf_kick_cpu(rival < 0 ? place->siblings[i] : cpu, SCX_KICK_PREEMPT);
 	}
 	return 0;

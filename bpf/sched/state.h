@@ -226,6 +226,7 @@ struct task_state {
 	s64 clock_offset; /* of its time namespace, once a hint needed it */
 	u64 lock;         /* the address of one on which it sleeps, or 0 */
 	u32 holder;
+	bool may_give_up; /* that sleep has a timeout */
 	struct loan loan;
 	u64 loan_until; /* in its CPU time */
 };
@@ -306,6 +307,7 @@ struct cpu_state {
 	u64 renewed_at; /* when the task took a request, if that was since charged_at */
 	u32 guards;     /* siblings may have been kept idle for the task */
 	u32 debtor;     /* a task that has been lent a class, and may wait in its old lane */
+	s32 unwanted;   /* how many of its enclave's tasks it passed over for a guest */
 	/* Loops keep these here, so that the verifier sees one body. */
 	u64 next_lock;
 	u32 next_holder;
@@ -330,6 +332,7 @@ struct clock {
 
 struct domain_state {
 	u64 sweep_at;
+	u64 regroup_at;
 	u32 shifts_seen;
 	u32 regroups_seen;
 	u32 sweeps;

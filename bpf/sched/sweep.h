@@ -14,6 +14,8 @@
 #define RELEASE_LIMIT 256
 /* The kernel ejects a scheduler that keeps a task waiting for 30 s, whatever its quota. */
 #define HELD_LIMIT (5 * SECOND)
+/* Any user can rename a thread, so the search for tasks whose class has changed rests this long. */
+#define REGROUP_GAP (2 * MSEC)
 
 enum verdict {
 	LEAVE,
@@ -77,6 +79,7 @@ __noinline u32 revise(u32 queue, u32 pid, u32 verdict)
 		u32 enclave = t->rule.enclave;
 
 		find_rule(p, t);
+		settle_enclave(p, t);
 		/* Its next look at its terms does the rest. */
 		t->rules_revision = 0;
 		stale_terms(t);
@@ -87,14 +90,6 @@ __noinline u32 revise(u32 queue, u32 pid, u32 verdict)
 		adopt_plan(p, t);
 	bpf_task_release(p);
 	return verdict;
-}
-
-static __always_inline bool may_have_moved(struct task_struct *p, struct task_state *t)
-{
-	struct tt_settings *settings = settings_at(0);
-
-	return t->cgroup != cgroup_id_of(p) || (t->inspected && has_changed(p, t)) ||
-	       (settings && t->matched_at != settings->generation);
 }
 
 /* Moves a task out of a queue if it belongs elsewhere or, to rescue it, to a CPU's own queue. */
@@ -144,8 +139,10 @@ static __always_inline bool move_task(struct sweep *s, u32 from, u32 pid, u32 ve
 	count_waiting(from, &s->stake, -1);
 	retract(p, t, ticket);
 	/* Time out of quota is not queueing delay. */
-	if (from >= HELD_QUEUES && r->queue < HELD_QUEUES)
+	if (from >= HELD_QUEUES && r->queue < HELD_QUEUES) {
+		note_held(p, time_delta(r->now, t->queued_at));
 		t->queued_at = r->now;
+	}
 	if (awaits_engine(t, r)) {
 		tell_policy(p, t);
 		wake_engine(t->enclave);
@@ -184,13 +181,14 @@ __noinline int sweep_queue(struct sweep *s __arg_nonnull, u32 queue)
 
 		if (!t || !g)
 			continue;
-		if (queue >= HELD_QUEUES ? s->quota || is_leaving(p)
-					 : s->promote && !is_deferred(t, g))
+		if (queue >= HELD_QUEUES && (s->quota || is_leaving(p)))
 			verdict = REROUTE;
 		else if (time_delta(s->now, t->queued_at) > s->patience)
 			verdict = RESCUE;
 		else if (s->regroup && may_have_moved(p, t))
 			verdict = REVIEW;
+		else if (s->promote && !is_deferred(t, g))
+			verdict = REROUTE;
 		if (!sweep_task(s, queue, p->pid, revise(queue, p->pid, verdict)))
 			break;
 	}
@@ -278,6 +276,8 @@ __noinline int sweep_domain(u32 cpu, u32 index, u64 now)
 		calls_may_migrate = true;
 	at = LOAD(domain->sweep_at);
 	due = !time_before(now, at);
+	if (!due && domain->regroups_seen != LOAD(chores.regroups) && now < domain->regroup_at)
+		return 0;
 	domain->shifts_seen = chores.shifts;
 	if (due && __sync_val_compare_and_swap(&domain->sweep_at, at,
 					       now + settings->max_wait_ns / 4) != at)
@@ -286,6 +286,8 @@ __noinline int sweep_domain(u32 cpu, u32 index, u64 now)
 	s->backwards = due && (domain->sweeps++ & 1);
 	s->regroup = domain->regroups_seen != LOAD(chores.regroups);
 	domain->regroups_seen = LOAD(chores.regroups);
+	if (s->regroup)
+		domain->regroup_at = now + REGROUP_GAP;
 
 	bpf_for(enclave, 0, TT_MAX_ENCLAVES)
 		sweep_shard(s, shard_index(index, enclave), due || s->regroup);

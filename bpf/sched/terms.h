@@ -58,6 +58,13 @@ __noinline int find_rule(struct task_struct *p __arg_trusted, struct task_state 
 	return 0;
 }
 
+/* A task that can use no CPU of its rule's enclave belongs to the top level. */
+static __always_inline void settle_enclave(struct task_struct *p, struct task_state *t)
+{
+	if (t->rule.enclave && (t->own || part_for(p, t->rule.enclave) < 0))
+		t->rule = (struct tt_rule){.class = {TT_NO_CLASS, TT_NO_CLASS}};
+}
+
 /* Finds the task's rule, cgroup slot and enclave anew. */
 __noinline int classify(struct task_struct *p __arg_trusted, struct task_state *t __arg_nonnull)
 {
@@ -65,14 +72,19 @@ __noinline int classify(struct task_struct *p __arg_trusted, struct task_state *
 
 	t->group = group_of_task(p);
 	find_rule(p, t);
+	settle_enclave(p, t);
 	part = part_for(p, t->rule.enclave);
-	if (t->rule.enclave && (t->own || part < 0)) {
-		t->rule = (struct tt_rule){.class = {TT_NO_CLASS, TT_NO_CLASS}};
-		part = part_for(p, 0);
-	}
 	t->enclave = MAX(part, 0);
 	t->pen_shard = 0;
 	return 0;
+}
+
+static __always_inline bool may_have_moved(struct task_struct *p, struct task_state *t)
+{
+	struct tt_settings *settings = settings_at(0);
+
+	return t->cgroup != cgroup_id_of(p) || (t->inspected && has_changed(p, t)) ||
+	       (settings && t->matched_at != settings->generation);
 }
 
 /* Each step of nice is a factor of 1.25. sched_ext's own figure is too coarse for light tasks. */

@@ -65,9 +65,23 @@ static __always_inline void end_solitude(u32 cpu, u64 now)
 		set_alarm(cpu, later(c->slice_end, now), now);
 }
 
+__noinline bool needs_review(u32 pid)
+{
+	struct task_struct *p = bpf_task_from_pid(pid);
+	struct task_state *t;
+	bool moved;
+
+	if (!p)
+		return false;
+	t = task_of(p);
+	moved = t && t->restless && may_have_moved(p, t);
+	bpf_task_release(p);
+	return moved;
+}
+
 /*
  * For the periodic pass, which bills a lone task from afar, and interrupts it if it has missed a
- * waiting task, a new quota or a new plan.
+ * waiting task, a new quota, a new plan or a change of its class.
  */
 __noinline int watch_lone(u32 cpu, u64 now)
 {
@@ -80,7 +94,8 @@ __noinline int watch_lone(u32 cpu, u64 now)
 		return 0;
 	c->prepaid += ran;
 	bill(cpu, c->group, c->class, ran);
-	if (is_awaited(cpu, now) || g->cap || c->generation != settings->generation)
+	if (is_awaited(cpu, now) || g->cap || c->generation != settings->generation ||
+	    needs_review(c->pid))
 		scx_bpf_kick_cpu(cpu, SCX_KICK_PREEMPT);
 	return 0;
 }

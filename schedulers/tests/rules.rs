@@ -202,6 +202,20 @@ fn a_loan_follows_a_chain_of_locks_and_ends_with_the_wait() {
     assert_eq!((bench.latency(urgent), bench.received(inner)), (Some(ms(4)), ms(3)));
 }
 
+#[test]
+fn a_task_that_is_pinned_outside_its_class_is_rescued_and_keeps_off_a_whole_core() {
+    let pinned = |name, cpus: &str| Job::new(FOR_EVER).named(name).on(cpus.parse().unwrap());
+    let mut starved = bench(&["threads = 'a'", "cpus = '0'"], 2, 1);
+    let [_, misfit] = ["a", "b"].map(|name| starved.add(pinned(name, "1")));
+    starved.run(ms(2000));
+    assert!(starved.received(misfit) >= ms(1) && starved.longest_wait(misfit) < ms(400));
+
+    let mut shared = bench(&["threads = 'a', whole_cores = true", "cpus = '0-1'"], 2, 2);
+    let [_, misfit] = [pinned("a", "2").after(ms(10)), pinned("b", "3")].map(|job| shared.add(job));
+    shared.run(ms(200));
+    assert!((ms(10)..ms(11)).contains(&shared.received(misfit)), "{}", shared.received(misfit));
+}
+
 proptest! {
     #![proptest_config(ProptestConfig::with_cases(ProptestConfig::default().cases / 4))]
 

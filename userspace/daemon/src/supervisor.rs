@@ -159,6 +159,7 @@ impl<H: Home> Running<H> {
             && self.choice(seat) == *choice
             && !choice.is_program()
             && !self.mechanism.standing(seat).fallback
+            && !self.mechanism.is_outdated(seat)
     }
 
     /// Says whether the mechanism has emptied its seats since they were filled.

@@ -22,6 +22,9 @@
 #include <sys/time.h>
 #include <sys/un.h>
 #include <unistd.h>
+#ifndef MAP_ANONYMOUS
+#include <linux/mman.h>
+#endif
 
 #define TRIMTAB_HINT_SOCKET "/run/trimtab/hints.sock"
 #define TRIMTAB_HINT_VERSION 1

@@ -1,14 +1,16 @@
 //! What every subsystem does with its BPF object: opening, calling, pinning.
 
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd};
-use std::sync::{Arc, Mutex};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::{fs, io, path::Path};
 
 use libbpf_rs::query::{ProgInfoIter, ProgInfoQueryOptions, ProgramInfo};
 use libbpf_rs::{
-    MapCore, MapMut, OpenObject, PrintLevel, RingBuffer, RingBufferBuilder, libbpf_sys,
+    MapCore, MapHandle, MapMut, MapType, OpenObject, PrintLevel, RingBuffer, RingBufferBuilder,
+    libbpf_sys,
 };
+use trimtab_policy::sched::wire::abi::{TT_HELD_SLOTS, tt_held};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::{PIN_DIR, lock};
@@ -17,6 +19,25 @@ use crate::{PIN_DIR, lock};
 pub fn storage() -> &'static mut MaybeUninit<OpenObject> {
     libbpf_rs::set_print(Some((PrintLevel::Warn, |_, line| tracing::warn!("{}", line.trim_end()))));
     Box::leak(Box::new(MaybeUninit::uninit()))
+}
+
+/// The map of `bpf/include/held.h`, which two objects share and either may outlive the other.
+pub fn held_tasks() -> libbpf_rs::Result<BorrowedFd<'static>> {
+    static MAP: OnceLock<MapHandle> = OnceLock::new();
+    if MAP.get().is_none() {
+        let sz = size_of::<libbpf_sys::bpf_map_create_opts>() as _;
+        let (options, size) =
+            (libbpf_sys::bpf_map_create_opts { sz, ..Default::default() }, size_of::<tt_held>());
+        let _ = MAP.set(MapHandle::create(
+            MapType::Array,
+            Some("held_tasks"),
+            4,
+            size as u32,
+            TT_HELD_SLOTS,
+            &options,
+        )?);
+    }
+    Ok(MAP.wait().as_fd())
 }
 
 /// Runs a program of the `syscall` kind, which returns a number or a negative errno.

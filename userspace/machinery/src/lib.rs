@@ -44,6 +44,7 @@ pub mod journal;
 pub mod local_agent;
 pub mod mapped;
 pub mod probe;
+pub mod procfs;
 pub mod qdisc;
 pub mod station;
 pub mod topology;

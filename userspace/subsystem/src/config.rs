@@ -76,6 +76,10 @@ impl From<toml::de::Error> for Mistake {
                 key,
                 &known.split('`').skip(1).step_by(2).collect::<Vec<_>>(),
             ),
+            None if message.contains("map, expected a sequence") => Self(
+                place,
+                "there can be several of these, so write its heading as [[...]]".to_owned(),
+            ),
             None => Self(place, message.replace("missing field", "missing key")),
         }
     }

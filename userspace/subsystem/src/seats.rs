@@ -45,6 +45,11 @@ pub trait Seats<S: Subsystem> {
         self.standing(seat).hung
     }
 
+    /// Whether the host has changed under it, so that a reload must start it anew.
+    fn is_outdated(&self, _seat: usize) -> bool {
+        false
+    }
+
     /// Whether no policy can hear of anything before the next swap or reload, and so none can hang.
     fn is_dormant(&self) -> bool {
         false

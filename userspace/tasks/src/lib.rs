@@ -4,6 +4,7 @@ trimtab_machinery::abi!();
 mod capture;
 pub mod format;
 mod predict;
+mod unmatched;
 mod workload;
 
 pub use capture::{Capture, Ending};

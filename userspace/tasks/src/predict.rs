@@ -34,7 +34,7 @@ pub struct Standing {
     pub cpu_share: f64,
     pub waits: u64,
     pub wait_mean_ns: Option<u64>,
-    /// This and the next are at most a quarter too high.
+    /// This and the next are at most a quarter too high, up to 3 s.
     pub wait_p50_ns: Option<u64>,
     pub wait_p99_ns: Option<u64>,
 }
@@ -47,6 +47,8 @@ pub struct Outcome {
     pub duration_ns: u64,
     /// When the built-in plan took over, because the policy owed a decision for too long.
     pub fallback_ns: Option<u64>,
+    /// What the policy's plan names, and the recording does not have.
+    pub warnings: Vec<String>,
     /// In the same order for every scheduler.
     pub cgroups: Vec<Standing>,
 }
@@ -58,20 +60,33 @@ fn percentile(counts: &[u64], share: f64) -> Option<Span> {
 impl Workload {
     fn standing(&self, path: &str, usage: &Usage, duration: Span) -> Standing {
         let waits = usage.waits.iter().sum();
+        // The last bucket has no end, so its waits are given all of the time that was waited.
+        let (last, longest) =
+            (bucket_bound(usage.waits.len().saturating_sub(1)), usage.waits.last());
+        let open_ended = || usage.waited.0.checked_div(*longest?).map(|mean| mean.max(last));
+        let bounded = |share| {
+            percentile(&usage.waits, share)
+                .and_then(|it| if it.0 < last { Some(it.0) } else { open_ended() })
+        };
         Standing {
             cgroup: format!("/{path}"),
             cpu_share: usage.ran.0 as f64 / duration.0.max(1) as f64 / self.host.cpus.len() as f64,
             waits,
             wait_mean_ns: usage.waited.0.checked_div(waits),
-            wait_p50_ns: percentile(&usage.waits, 0.5).map(|span| span.0),
-            wait_p99_ns: percentile(&usage.waits, 0.99).map(|span| span.0),
+            wait_p50_ns: bounded(0.5),
+            wait_p99_ns: bounded(0.99),
         }
     }
 
     /// What the recording itself shows.
     pub fn as_recorded(&self) -> Outcome {
         let each = self.cgroups.iter().map(|(path, usage)| self.standing(path, usage, self.length));
-        Outcome { duration_ns: self.length.0, fallback_ns: None, cgroups: each.collect() }
+        Outcome {
+            duration_ns: self.length.0,
+            fallback_ns: None,
+            warnings: Vec::new(),
+            cgroups: each.collect(),
+        }
     }
 
     fn switch_cost(&self) -> Span {
@@ -186,6 +201,7 @@ impl Workload {
         Ok(Outcome {
             duration_ns: duration.0,
             fallback_ns: machine.fell_back().map(|at| at.0),
+            warnings: self.unmatched(machine.plan()),
             cgroups,
         })
     }

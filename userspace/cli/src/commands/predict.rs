@@ -12,7 +12,7 @@ use trimtab_daemon::{Catalogue, Config, DEFAULT};
 use trimtab_engine::recording;
 use trimtab_link::Step;
 use trimtab_policy::sched::wire::DEFAULT_BOUNDS;
-use trimtab_policy::{Span, Value};
+use trimtab_policy::{CpuId, CpuSet, Span, Value};
 use trimtab_subsystem::choice::{Choice, Setting};
 use trimtab_subsystem::text::{Table, plain, report, rough};
 use trimtab_tasks::{Outcome, Standing, Trial, Workload};
@@ -85,6 +85,7 @@ fn entrants(words: &[String], catalogue: Catalogue) -> Result<Vec<Entrant>> {
             all.push(Entrant { label: word.to_owned(), choice, bounds });
         }
     }
+    ensure!(!all.is_empty(), "name a policy to predict");
     for Entrant { choice, .. } in &all {
         choice.engine(catalogue.sched)?;
         let is_empty = choice.policy == "rules" && !choice.params.contains_key("class");
@@ -106,6 +107,14 @@ fn read(path: &Path) -> Result<Workload> {
 
 fn predict(workload: &Workload, entrant: Entrant, catalogue: Catalogue) -> Result<Prediction> {
     let Entrant { label, choice, bounds } = entrant;
+    let present: CpuSet = workload.host.cpus.iter().map(|cpu| CpuId(cpu[0])).collect();
+    let classes = choice.params.get("class").and_then(Value::as_array).into_iter().flatten();
+    for cpus in classes.filter_map(|class| class.get("cpus")?.clone().try_into::<CpuSet>().ok()) {
+        ensure!(
+            (cpus - present).is_empty(),
+            "{label}: a class has CPUs {cpus}, but the recording has {present}"
+        );
+    }
     let (mut driver, mut seed) = (choice.engine(catalogue.sched)?.driver, Some(0));
     let policy = Box::new(move |now, events: &_, out: &mut _| {
         driver.step(Step { now, briefing: seed.take() }, events, out).map_err(|fault| fault.0)
@@ -163,6 +172,7 @@ fn describe(workload: &Workload, recorded: &Outcome, predictions: &[Prediction])
                 rough(covered)
             ));
         }
+        lines.extend(outcome.warnings.iter().map(|it| format!("warning: {label}: {}", plain(it))));
         lines.extend(outcome.fallback_ns.map(|at| {
             format!(
                 "{label} owed a decision for too long, and the built-in plan took over after {}.",

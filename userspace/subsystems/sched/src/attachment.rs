@@ -14,12 +14,13 @@ use trimtab_link::{Closed, Link, Step};
 use trimtab_machinery::station::Standing;
 use trimtab_machinery::topology::Topology;
 use trimtab_machinery::{Backoff, crew, local_agent, now};
-use trimtab_policy::sched::{Event, Plan, Sched};
+use trimtab_policy::sched::{Event, Plan, Sched, User};
 use trimtab_policy::{Decisions, Span, Time};
 use trimtab_subsystem::text::plain;
 use trimtab_subsystem::trial::{PATIENCE, Tried};
 use trimtab_subsystem::{Mode, Seats};
 
+use crate::census::find_user;
 use crate::config::Division;
 use crate::mechanism::{Bounds, Enclave, Exit, HintPages, MAX_ENCLAVES, Scheduler, Session};
 use crate::rehearsal::first_plan;
@@ -61,6 +62,11 @@ impl Attachment {
     pub fn plan(&self, seat: usize) -> Option<Plan> {
         let revised = self.enclave(seat).and_then(|enclave| Some(enclave.plan()?.0));
         revised.or_else(|| Some(self.seated.get(&seat)?.1.clone()))
+    }
+
+    /// As it was when a seat's policy first named the user.
+    pub fn user_id(&self, seat: usize, user: &User) -> Option<u32> {
+        self.enclave(seat).and_then(|it| it.user_id(user)).unwrap_or_else(|| find_user(user))
     }
 
     pub fn topology(&self) -> Result<Topology> {
@@ -200,6 +206,13 @@ impl Seats<Sched> for Attachment {
             warn!("{name}: the policy hangs; the built-in plan runs");
         }
         hangs
+    }
+
+    fn is_outdated(&self, seat: usize) -> bool {
+        let classes = self.plan(seat).into_iter().flat_map(|plan| plan.classes);
+        classes
+            .flat_map(|class| class.users.0)
+            .any(|user| self.user_id(seat, &user) != find_user(&user))
     }
 
     fn is_dormant(&self) -> bool {

@@ -3,8 +3,9 @@
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
+use trimtab_machinery::procfs::{name_in, numbered};
 use trimtab_policy::Pattern;
 use trimtab_policy::sched::{Name, Plan, Ports, User};
 
@@ -34,17 +35,6 @@ enum Sought<'a> {
     Thread(&'a Name),
     Process(&'a Name),
     Ports(Ports),
-}
-
-fn numbered(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let is_number = |name: &str| name.parse::<u32>().is_ok();
-    entries.filter(move |it| it.file_name().to_str().is_some_and(is_number)).map(|it| it.path())
-}
-
-fn name_in(folder: &Path) -> String {
-    let name = fs::read(folder.join("comm")).unwrap_or_default();
-    String::from_utf8_lossy(name.strip_suffix(b"\n").unwrap_or(&name)).into_owned()
 }
 
 /// The ports that are served in a process's network namespace.
@@ -88,8 +78,13 @@ fn search<T>(proc: &Path, sought: &mut Vec<(T, Sought<'_>)>) {
     }
 }
 
-/// A warning for each, but for its cgroups.
-pub fn unmatched(enclave: &str, plan: &Plan, proc: &Path) -> Vec<String> {
+/// A warning for each, but for its cgroups. `id_of` has the users as the plan in force does.
+pub fn unmatched(
+    enclave: &str,
+    plan: &Plan,
+    proc: &Path,
+    id_of: impl Fn(&User) -> Option<u32>,
+) -> Vec<String> {
     let (mut sought, mut warnings) = (Vec::new(), Vec::new());
     for class in &plan.classes {
         let place = format!("{enclave}: class {}", class.name);
@@ -97,7 +92,7 @@ pub fn unmatched(enclave: &str, plan: &Plan, proc: &Path) -> Vec<String> {
         let processes = class.processes.0.iter().map(Sought::Process);
         let ports = class.ports.0.iter().copied().map(Sought::Ports);
         sought.extend(threads.chain(processes).chain(ports).map(|it| (place.clone(), it)));
-        let unknown = class.users.0.iter().filter(|user| find_user(user).is_none());
+        let unknown = class.users.0.iter().filter(|user| id_of(user).is_none());
         warnings.extend(unknown.map(|user| {
             format!("{place}: the user `{user}` matches nothing; once it exists, reload")
         }));
@@ -139,7 +134,7 @@ mod tests {
             .users(&"root, 12345, no-such-user".parse().unwrap())
             .ports(&"8000-8080, 8081".parse().unwrap());
         assert_eq!(
-            unmatched("top", &Plan::new([class]), proc.path()),
+            unmatched("top", &Plan::new([class]), proc.path(), find_user),
             [
                 "top: class a: the user `no-such-user` matches nothing; once it exists, reload",
                 "top: class a: the thread name `db` matches nothing yet",

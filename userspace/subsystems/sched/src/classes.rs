@@ -24,8 +24,16 @@ pub fn add_to(
     policy: Option<&Spanned<String>>,
 ) -> Result<WrittenParams, Mistake> {
     let (mut params, mut table) = (params.clone(), Table::default());
-    let Some(first) = classes.first() else { return Ok(params) };
-    if let Some(policy) = policy.filter(|it| !it.get_ref().eq_ignore_ascii_case(Rules::NAME)) {
+    let is_rules = |policy: &Spanned<String>| policy.get_ref().eq_ignore_ascii_case(Rules::NAME);
+    let Some(first) = classes.first() else {
+        return match policy.filter(|it| is_rules(it) && !params.contains_key(KEY)) {
+            Some(policy) => {
+                Err(Mistake::at(policy, "`rules` needs classes; add [[sched.class]] sections"))
+            }
+            None => Ok(params),
+        };
+    };
+    if let Some(policy) = policy.filter(|it| !is_rules(it)) {
         let cause = "only the policy `rules` reads class sections; choose that, or remove them";
         return Err(Mistake::at(policy, cause));
     }
@@ -60,6 +68,17 @@ pub fn complete(choice: &mut Choice, kept: Option<&Value>) -> Result<()> {
     Ok(())
 }
 
+/// Each of several engines has CPUs of its own, so one class's cannot suit them all.
+pub fn check_engines(classes: &WrittenClasses, engines: usize) -> Result<(), Mistake> {
+    match classes.iter().find(|class| engines > 1 && class.get_ref().cpus.is_some()) {
+        Some(class) => Err(Mistake::at(
+            class,
+            "a class with `cpus` needs `engines = 1`, which is all that rules use",
+        )),
+        None => Ok(()),
+    }
+}
+
 /// Fails if a class has any of these CPUs, which are another engine's or none of this host's.
 pub fn check_cpus(choice: &Choice, foreign: &CpuSet) -> Result<()> {
     let table: Option<Table> = of(choice).and_then(|value| value.clone().try_into().ok());
@@ -67,7 +86,7 @@ pub fn check_cpus(choice: &Choice, foreign: &CpuSet) -> Result<()> {
         let wrong = rule.cpus.unwrap_or_default() & *foreign;
         ensure!(
             wrong.is_empty(),
-            "the class `{}` has CPUs {wrong}, but its enclave has only {}",
+            "the class `{}` has CPUs {wrong}, but its policy has only {}",
             rule.name,
             CpuSet::ALL - *foreign
         );

@@ -267,6 +267,7 @@ impl WrittenEnclave {
         let choice =
             check_choice(Some(&self.policy), (&self.params, &self.class), folder, catalogue)?;
         let engines = check_engines(self.engines.clone(), spare)?;
+        classes::check_engines(&self.class, engines)?;
         Ok(Enclave {
             name: name.clone(),
             cpus,
@@ -300,6 +301,7 @@ impl Written {
             engines: check_engines(self.engines, &mut spare)?,
             enclaves: Vec::new(),
         };
+        classes::check_engines(&self.class, config.engines)?;
         for enclave in &self.enclave {
             config.enclaves.push(enclave.check(&config.enclaves, &mut spare, folder, catalogue)?);
         }

@@ -75,7 +75,8 @@ impl Home for Scheduling {
         for (seat, (name, _)) in firsts.enumerate() {
             let Some(plan) = attachment.plan(seat) else { continue };
             patterns.extend(census::patterns(name, &plan));
-            others.extend(census::unmatched(name, &plan, Path::new("/proc")));
+            let id_of = |user: &_| attachment.user_id(seat, user);
+            others.extend(census::unmatched(name, &plan, Path::new("/proc"), id_of));
         }
         [unmatched::cgroups(&patterns), others].concat()
     }

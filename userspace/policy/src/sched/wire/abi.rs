@@ -7,6 +7,7 @@ pub const TT_WAIT_BUCKETS: u32 = 96;
 pub const TT_WAIT_SHIFT: u32 = 8;
 pub const TT_MAX_MEMBERS: u32 = 16384;
 pub const TT_REPORT_RING_BYTES: u32 = 1048576;
+pub const TT_HELD_SLOTS: u32 = 4096;
 pub const TT_MAX_DOMAINS: u32 = 64;
 pub const TT_MAX_ENCLAVES: u32 = 8;
 pub const TT_MAX_CLASSES: u32 = 8;
@@ -81,6 +82,20 @@ pub struct tt_report {
     pub id: u64_,
     pub amount: u64_,
     pub span_ns: u64_,
+}
+#[repr(C)]
+#[derive(
+    Debug,
+    Copy,
+    Clone,
+    zerocopy :: FromBytes,
+    zerocopy :: IntoBytes,
+    zerocopy :: Immutable,
+    zerocopy :: KnownLayout,
+)]
+pub struct tt_held {
+    pub wait: u64_,
+    pub ns: u64_,
 }
 pub const TT_SOURCE_NONE: tt_source = 0;
 pub const TT_SOURCE_USER: tt_source = 1;

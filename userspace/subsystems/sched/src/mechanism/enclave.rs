@@ -105,6 +105,11 @@ impl Enclave {
         encoded
     }
 
+    /// The id that its policy's plans have for a user, if one has named it.
+    pub fn user_id(&self, user: &User) -> Option<Option<u32>> {
+        lock(&self.state).users.get(&user.to_string()).copied()
+    }
+
     pub(super) fn flag(&self, offset: usize) -> &AtomicU32 {
         self.shared.kernel.enclaves.word(self.index, offset)
     }

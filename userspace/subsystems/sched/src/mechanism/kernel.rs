@@ -258,6 +258,7 @@ impl Program {
         if let Some(hints) = hints {
             skel.maps.sched_hints.reuse_fd(hints.as_fd())?;
         }
+        skel.maps.held_tasks.reuse_fd(bpf::held_tasks()?)?;
         let skel = skel.load()?;
 
         let (maps, progs) = (&skel.maps, &skel.progs);
