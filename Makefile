@@ -40,10 +40,11 @@ test: guest
 	@scripts/test.sh $(ONLY)
 
 # PARTS="kernels soak" runs only those. docs/developing.md lists them.
-PARTS = more api cluster
+PARTS = more api perfetto cluster
 test-more: guest
 	@$(if $(filter api,$(PARTS)),scripts/released.sh check)
-	@$(if $(filter-out api cluster,$(PARTS)),scripts/test.sh $(filter-out api cluster,$(PARTS)))
+	@$(if $(filter perfetto,$(PARTS)),scripts/setup.sh perfetto && scripts/perfetto.sh)
+	@$(if $(filter-out api perfetto cluster,$(PARTS)),scripts/test.sh $(filter-out api perfetto cluster,$(PARTS)))
 	@$(if $(filter cluster,$(PARTS)),scripts/cluster.sh)
 
 # SEED=N repeats the faults of an earlier run.

@@ -51,7 +51,7 @@ for name in trimtab scx_trimtab; do
 	put 644 "share/bash-completion/completions/$name" "$made/$name.bash"
 done
 put 755 share/trimtab/bpftrace/ "$ROOT"/scripts/bpftrace/*.bt
-put 644 share/trimtab/ "$packaging/alerts.yml"
+put 644 share/trimtab/ "$packaging"/{alerts.yml,grafana.json}
 put 644 share/doc/trimtab/ "$ROOT"/docs/*.{md,svg,png} "$ROOT/LICENSE.md"
 put 644 share/doc/trimtab/examples/ "$ROOT"/policies/[a-z]*.toml
 install -m 644 "$made/installed" "$manifest"

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what is missing on Debian 12 or 13. Elsewhere it lists what to install.
-# Usage: setup.sh PART...   where a part is build, guest, card, cluster, lockstep, kernel, pstates, lint or bench.
+# Usage: setup.sh PART...   where a part is build, guest, card, cluster, lockstep, kernel, pstates, perfetto, lint or bench.
 
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
@@ -72,6 +72,7 @@ for part in "$@"; do
 		want flex has flex
 		;;
 	pstates) want acpica-tools has iasl ;;
+	perfetto) want python3-venv has_venv ;;
 	lint)
 		want clang-format-19 has clang-format-19
 		want shellcheck has shellcheck
@@ -79,7 +80,7 @@ for part in "$@"; do
 		cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
 		;;
 	bench) want gnuplot-nox has gnuplot ;;
-	*) die "there is no part '$part'; choose from build, guest, card, cluster, lockstep, kernel, pstates, lint and bench" ;;
+	*) die "there is no part '$part'; choose from build, guest, card, cluster, lockstep, kernel, pstates, perfetto, lint and bench" ;;
 	esac
 done
 [ ${#missing[@]} -gt 0 ] || exit 0

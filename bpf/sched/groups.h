@@ -10,7 +10,10 @@
 #define ENCLAVE_FAMILIES 1
 #define ROOT_TASKS (ENCLAVE_FAMILIES + TT_MAX_ENCLAVES)
 
-#define MAX_DEPTH 32
+/* A deeper cgroup has no slot. */
+#define MAX_DEPTH 128
+/* No path can name a deeper one. */
+#define MAX_LEVELS 2048
 /* The stretch of the root's own tasks; see weights.h. */
 #define ROOT_STRETCH (1ULL << 20)
 
@@ -63,7 +66,7 @@ static __always_inline u64 address_of(struct cgroup *cgroup)
 /* The slot of a cgroup or, if the slots ran out, of its nearest ancestor that has one. */
 __noinline u32 slot_of(u64 address)
 {
-	bpf_repeat(MAX_DEPTH) {
+	bpf_repeat(MAX_LEVELS) {
 		struct cgroup *cgroup = (void *)address;
 		u32 *slot = bpf_map_lookup_elem(&sched_slots, &address);
 
@@ -161,7 +164,7 @@ static void add_group(struct cgroup *cgroup, u32 weight)
 
 	if (cgroup->level == 0)
 		return;
-	if (bpf_map_pop_elem(&sched_vacant, &slot) && settings &&
+	if (cgroup->level <= MAX_DEPTH && bpf_map_pop_elem(&sched_vacant, &slot) && settings &&
 	    TT_FIRST_CGROUP + settings->cgroup_slots < TT_MAX_GROUPS)
 		slot = TT_FIRST_CGROUP + __sync_fetch_and_add(&settings->cgroup_slots, 1);
 	g = group_at(slot);

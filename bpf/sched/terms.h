@@ -42,7 +42,7 @@ __noinline int find_rule(struct task_struct *p __arg_trusted, struct task_state 
 	struct cgroup *cgroup = BPF_CORE_READ(p, cgroups, dfl_cgrp);
 
 	t->matched_at = 0;
-	bpf_repeat(MAX_DEPTH) {
+	bpf_repeat(MAX_LEVELS) {
 		u64 id = BPF_CORE_READ(cgroup, kn, id);
 		struct tt_rule *rule = bpf_map_lookup_elem(&sched_rules, &id);
 

@@ -100,3 +100,19 @@ groups:
         annotations:
           summary: "The {{ $labels.subsystem }} mechanism on {{ $labels.instance }} has panicked, and was restored and restarted"
           description: "The daemon's log has the cause. Please report it."
+      # These two are for the cgroups of metrics.cgroups. The first replaces alerts on cpu.stat, such as
+      # CPUThrottlingHigh, since under sched_ext that file shows no throttling.
+      - alert: TrimtabCpuThrottlingHigh
+        expr: increase(trimtab_cgroup_throttled_periods_total[5m]) / increase(trimtab_cgroup_periods_total[5m]) > 0.25
+        for: 15m
+        labels: { severity: info }
+        annotations:
+          summary: "{{ $labels.cgroup }} on {{ $labels.instance }} runs out of quota in {{ $value | humanizePercentage }} of its periods"
+          description: "`trimtab why` says what that costs it."
+      - alert: TrimtabCpuWaitsHigh
+        expr: histogram_quantile(0.99, rate(trimtab_cgroup_wait_seconds_bucket[5m])) > 0.02
+        for: 15m
+        labels: { severity: info }
+        annotations:
+          summary: "The threads of {{ $labels.cgroup }} on {{ $labels.instance }} wait {{ $value | humanizeDuration }} for a CPU at the 99th percentile"
+          description: "`trimtab why` says for whom."

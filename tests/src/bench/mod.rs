@@ -9,6 +9,7 @@ mod members;
 mod offload;
 mod predict;
 mod programs;
+mod proof;
 mod requests;
 mod shape;
 mod switching;
@@ -45,6 +46,10 @@ enum Suite {
     Locks,
     /// `trimtab predict` against what then happens, in a guest with CPUs in lock step.
     Predict,
+    /// What blame and the flight recorder add to a switch.
+    Watching,
+    /// How often `trimtab trial` is right about redis.
+    Trials,
     /// memcached beside a batch job.
     Memcached,
     /// Start-up, swaps, the idle daemon and `top`.
@@ -93,6 +98,8 @@ pub fn run(args: &Args) {
             Suite::Requests => requests::requests(),
             Suite::Locks => requests::locks(),
             Suite::Predict => predict::run(),
+            Suite::Watching => proof::watching(),
+            Suite::Trials => proof::trials(),
             Suite::Memcached => latency::memcached(),
             Suite::Daemon => daemon::run(),
             Suite::Cores => cores::run(),

@@ -45,6 +45,11 @@ boots! {
     MANNERS: [("6.18", MAIN), ("6.12-ext", "lts"), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
     /// For classes by rule, which read the kernel's tasks, sockets and registers.
     RULES: [("6.18", MAIN), ("6.12-ext", "lts"), ("6.18-arm64", "arm64"), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
+    /// For the watch on waits, which reads the kernel's runqueues.
+    WATCH: [("6.18", MAIN), ("6.12", MAIN), ("6.18-arm64", "arm64"), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
+    /// For the commands that are built on it.
+    BLAME: [("6.18", MAIN)], [EXACT, QUICK];
+    TRIALS: [("6.18", MAIN)], [COUNTED, QUICK];
     /// For limits.
     BUDGETS: [("6.18", MAIN)], [EXACT, QUICK];
     /// For shaping and wake-ups.

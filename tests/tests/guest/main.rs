@@ -32,6 +32,7 @@ mod systemd;
 mod tools;
 mod topology;
 mod wake;
+mod watch;
 
 use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_setaffinity};

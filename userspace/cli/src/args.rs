@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::builder::{PossibleValue, PossibleValuesParser};
-use clap::{Args, CommandFactory, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use trimtab_daemon::{Catalogue, DEFAULT, Visitor};
 use trimtab_link::window::Spec;
 use trimtab_policy::Span;
@@ -56,7 +56,7 @@ pub enum Command {
     Swap {
         #[arg(value_parser = subsystem())]
         subsystem: String,
-        /// A name from `trimtab policies`, or the path of a policy's program
+        /// A name from `trimtab policies`, the path of a policy's program or, for sched, "kernel"
         policy: String,
         /// The policy's parameters
         #[arg(value_name = "KEY=VALUE")]
@@ -66,7 +66,11 @@ pub enum Command {
         enclave: Option<String>,
     },
     /// Have the daemon read its config again, and say whether it took it
-    Reload,
+    Reload {
+        /// Say what would change and what that could harm, and change nothing
+        #[arg(long)]
+        dry_run: bool,
+    },
     /// Validate a config and print it normalised; needs no root
     Check {
         file: PathBuf,
@@ -82,7 +86,7 @@ pub enum Command {
     },
     /// List the policies, with their purposes and parameters
     Policies,
-    /// Watch each subsystem, and CPU use by cgroup; q quits
+    /// Watch each subsystem, and CPU use and waits by cgroup and thread; q quits
     Top {
         /// The time between readings
         #[arg(long, default_value = "1s")]
@@ -90,11 +94,30 @@ pub enum Command {
         /// Print one reading as plain text, and exit
         #[arg(long)]
         once: bool,
+        /// What comes first in the lists of cgroups and threads
+        #[arg(long, value_enum, default_value_t = Sort::Use, ignore_case = true)]
+        sort: Sort,
     },
-    /// Show the latest decisions about a cgroup, each with its reason
+    /// Say what has slowed a service in the last minute, and show the latest decisions about it
     Why {
-        /// Its path from the cgroup root
-        cgroup: String,
+        /// A cgroup's path, an app's name, a systemd unit, a pid, a process's name or a container's id
+        what: OsString,
+    },
+    /// Watch this host, change nothing, and print a config for it with the evidence; needs no daemon
+    Advise {
+        /// How long to watch
+        #[arg(long, default_value = "60s")]
+        duration: Span,
+    },
+    /// Alternate the present scheduler with another on live traffic, and say which is better
+    Trial(Trial),
+    /// Save the last seconds of switches, wake-ups, limits and decisions, for Perfetto
+    Trace {
+        /// The file to make; it must not exist
+        file: PathBuf,
+        /// Record for this long first [default: 2s, unless the config keeps the recorder on]
+        #[arg(long)]
+        duration: Option<Span>,
     },
     /// Capture a policy's events and decisions, or what tasks do, to a file until interrupted
     Record(Record),
@@ -120,6 +143,50 @@ pub enum Command {
     /// Write the man pages and shell completions into a folder
     #[command(hide = true)]
     Generate { folder: PathBuf },
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Sort {
+    /// The most CPU time
+    Use,
+    /// The longest waits, by their 99th percentile
+    Wait,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Better {
+    Lower,
+    Higher,
+}
+
+#[derive(Args)]
+pub struct Trial {
+    /// A name from `trimtab policies`, the path of a policy's program, or "kernel"
+    pub policy: String,
+    /// The policy's parameters
+    #[arg(value_name = "KEY=VALUE")]
+    pub params: Vec<Setting>,
+    /// waits:CGROUP, or http://HOST/metrics#NAME, or with a command what `compare --metric` takes
+    #[arg(long, value_name = "SOURCE")]
+    pub metric: Option<String>,
+    /// How long to try
+    #[arg(long, default_value = "10min")]
+    pub duration: Span,
+    /// About how long each side has at a time [default: a 40th of the duration, up to 30s]
+    #[arg(long)]
+    pub slice: Option<Span>,
+    /// Which figure of waits, or of a histogram, is compared
+    #[arg(long, default_value_t = 99.0)]
+    pub percentile: f64,
+    /// Which way the metric should go [default: lower]
+    #[arg(long, value_enum, ignore_case = true)]
+    pub better: Option<Better>,
+    /// Leave the new policy in charge if it is clearly better
+    #[arg(long)]
+    pub keep: bool,
+    /// A command that prints the metric. Under sudo it runs as the user who called sudo
+    #[arg(last = true)]
+    pub command: Vec<OsString>,
 }
 
 #[derive(Args)]
@@ -207,8 +274,8 @@ pub struct Compare {
     /// How many times to run the command under each
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(2..=1000))]
     pub runs: u32,
-    /// Also compare the number that follows this text in the command's output, such as "p99:"
-    #[arg(long, value_name = "TEXT")]
+    /// Also compare a figure in the command's output: that after or under this text, or regex:PATTERN, column:NAME[@ROW] or json:PATH; repeatable
+    #[arg(long, value_name = "PICK")]
     pub metric: Vec<String>,
     /// The workload. Under sudo it runs as the user who called sudo
     #[arg(last = true, required = true)]

@@ -3,6 +3,7 @@
 mod args;
 mod commands;
 mod logging;
+mod measure;
 mod scx;
 
 use std::process::ExitCode;

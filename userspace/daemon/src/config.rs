@@ -3,12 +3,11 @@
 use std::any::Any;
 use std::fmt::Debug;
 use std::io::Read;
-use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::ser::SerializeMap;
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Serialize, Serializer};
 use toml::Spanned;
 use trimtab_link::window::Spec;
 use trimtab_policy::Pattern;
@@ -18,6 +17,7 @@ use trimtab_subsystem::{Home, Policies, Section};
 
 use crate::catalogue::{Catalogue, DEFAULT, SUBSYSTEMS, Visitor};
 use crate::link_config;
+use crate::watch_config::{Metrics, Trace, WrittenTrace};
 
 const DEFAULT_PATH: &str = "/etc/trimtab/trimtab.toml";
 const VERSION: u32 = 1;
@@ -40,6 +40,7 @@ pub struct Source {
 trait Part: Any + Debug {
     fn value(&self) -> &dyn erased_serde::Serialize;
     fn patterns(&self) -> Result<Vec<(String, Pattern)>>;
+    fn other_matches(&self) -> Vec<(String, String, Vec<String>)>;
     /// The file's parameters are kept only if the policy stays the same.
     fn override_policy(&mut self, policy: Option<&str>, settings: &[Setting]) -> Result<()>;
 }
@@ -61,10 +62,16 @@ impl<H: Home> Part for Checked<H> {
         H::patterns(&self.0, self.1)
     }
 
+    fn other_matches(&self) -> Vec<(String, String, Vec<String>)> {
+        H::other_matches(&self.0)
+    }
+
     fn override_policy(&mut self, policy: Option<&str>, settings: &[Setting]) -> Result<()> {
         let mut choice = self.0.choice().clone();
-        if let Some(policy) = policy.filter(|policy| *policy != choice.policy) {
-            choice = Choice::new(policy, &[])?;
+        if let Some(policy) = policy {
+            let mut named = Choice::new(policy, &[])?;
+            named.respell(self.1);
+            choice = if named.policy == choice.policy { choice } else { named };
         }
         choice.set(settings);
         self.0.complete(0, &mut choice)?;
@@ -83,18 +90,7 @@ pub struct Config {
     sections: Sections,
     pub(crate) link: Option<link_config::Config>,
     pub(crate) metrics: Option<Metrics>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields, expecting = "a [metrics] section")]
-pub(crate) struct Metrics {
-    pub listen: SocketAddr,
-}
-
-impl Default for Metrics {
-    fn default() -> Self {
-        Self { listen: ([127, 0, 0, 1], 9477).into() }
-    }
+    pub(crate) trace: Option<Trace>,
 }
 
 impl Serialize for Config {
@@ -106,6 +102,7 @@ impl Serialize for Config {
             .try_for_each(|(name, part)| map.serialize_entry(name, part.value()))?;
         self.link.iter().try_for_each(|link| map.serialize_entry("link", link))?;
         self.metrics.iter().try_for_each(|metrics| map.serialize_entry("metrics", metrics))?;
+        self.trace.iter().try_for_each(|trace| map.serialize_entry("trace", trace))?;
         map.end()
     }
 }
@@ -148,7 +145,8 @@ impl Config {
             );
             return Err(Mistake::at(&version, cause));
         }
-        document.expect_only(&[&["version"], SUBSYSTEMS, &["link", "metrics"]].concat())?;
+        document
+            .expect_only(&[&["version"], SUBSYSTEMS, &["link", "metrics", "trace"]].concat())?;
         if schedule {
             document.ensure(DEFAULT);
         }
@@ -157,6 +155,10 @@ impl Config {
             sections: catalogue.each(checker).sections?,
             link: document.take("link")?.map(link_config::Written::check).transpose()?,
             metrics: document.take("metrics")?,
+            trace: document
+                .take::<WrittenTrace>("trace")?
+                .map(|it| it.check(folder))
+                .transpose()?,
         })
     }
 
@@ -189,13 +191,28 @@ impl Config {
         Self::from_file(path, catalogue, false)
     }
 
+    /// Checks a text that is in no file yet.
+    pub fn of_text(text: &str, catalogue: Catalogue) -> Result<Self> {
+        Self::from_bytes(text.as_bytes(), Path::new("the config"), catalogue, false)
+    }
+
+    /// The scheduler at its defaults, and nothing else.
+    pub(crate) fn bare(catalogue: Catalogue) -> Result<Self> {
+        Self::from_bytes(b"", Path::new(DEFAULT_PATH), catalogue, true)
+    }
+
+    /// A warning, if it turns no subsystem on.
+    pub fn idleness(&self) -> Option<&'static str> {
+        self.sections.is_empty().then_some("the config names no subsystem, so nothing runs but the watch on waits; add a [sched] section")
+    }
+
     /// What a daemon is to do.
     pub(crate) fn of(source: &Source, catalogue: Catalogue) -> Result<Self> {
         let (usual, overridden) =
             (Path::new(DEFAULT_PATH), source.policy.is_some() || !source.settings.is_empty());
         let mut config = match source.file.as_deref().or(usual.exists().then_some(usual)) {
             Some(path) => Self::from_file(path, catalogue, overridden)?,
-            None => Self::from_bytes(b"", usual, catalogue, true)?,
+            None => Self::bare(catalogue)?,
         };
         if let Some(region) = &source.link {
             config.link = Some(link_config::Config::overridden(config.link, region));
@@ -225,7 +242,21 @@ impl Config {
     /// Every cgroup pattern that can be known, with where it is used.
     pub fn patterns(&self) -> Result<Vec<(String, Pattern)>> {
         let each = self.sections.iter().map(|(_, section)| section.patterns());
-        Ok(each.collect::<Result<Vec<_>>>()?.concat())
+        Ok(each.chain([Ok(self.own_patterns())]).collect::<Result<Vec<_>>>()?.concat())
+    }
+
+    /// Those of the sections that are no subsystem's.
+    pub(crate) fn own_patterns(&self) -> Vec<(String, Pattern)> {
+        let waits = self.trace.iter().flat_map(|it| &it.waits).map(|it| ("trace", &it.cgroups));
+        let lists = self.metrics.iter().map(|it| ("metrics", &it.cgroups)).chain(waits);
+        lists
+            .flat_map(|(place, list)| list.0.iter().map(move |it| (place.to_owned(), it.clone())))
+            .collect()
+    }
+
+    /// Each pattern of something else than cgroups: where it is used, itself, and its matches on this host.
+    pub fn other_matches(&self) -> Vec<(String, String, Vec<String>)> {
+        self.sections.iter().flat_map(|(_, section)| section.other_matches()).collect()
     }
 }
 
@@ -251,6 +282,29 @@ pub(crate) mod tests {
     pub fn read(bytes: impl AsRef<[u8]>) -> Result<Config, String> {
         Config::from_bytes(bytes.as_ref(), Path::new("t.toml"), Catalogue::BUILT_IN, false)
             .map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn values_are_read_as_they_were_meant() {
+        let text = |[policy, class, iops, budget, steer]: [&str; 5]| {
+            let flow = format!(
+                "name = 'Café shop'\ncgroup = 'a'\ndevice = '/dev/a'\nclass = '{class}'\niops = {iops}"
+            );
+            format!(
+                "[sched]\npolicy = '{policy}'\n[wake]\nparams = {{ budget = {budget}, steer = {steer} }}\n[[shape.flow]]\n{flow}"
+            )
+        };
+        let read =
+            |words| Config::of_text(&text(words), Catalogue::BUILT_IN).map_err(|it| it.to_string());
+        assert_eq!(
+            read(["SLO", "On_Demand", "'300000'", "' 20'", "'False'"]).unwrap(),
+            read(["slo", "on-demand", "300000", "20", "false"]).unwrap()
+        );
+        assert!(
+            read(["slo", "burst", "'300,000'", "20", "true"])
+                .unwrap_err()
+                .ends_with("iops = '300,000'")
+        );
     }
 
     #[test]
@@ -316,7 +370,7 @@ pub(crate) mod tests {
             (two(enclave("a", "2", "b")), "7: another enclave is named `a`"),
             (two(enclave("b", "1-2", "b")), "8: the enclave `a` has CPU 1 already"),
             (two(enclave("b", "2", "/a/")), "9: the enclave `a` has the cgroup a already"),
-            (enclave("a b", "0", "a"), "2: an enclave's name"),
+            (enclave("a/b", "0", "a"), "2: an enclave's name"),
             (enclave("a", "", "a"), "3: an enclave needs at least one CPU"),
             (
                 (0..8)

@@ -6,6 +6,8 @@
 #[cfg(test)]
 mod bad_input;
 mod catalogue;
+mod cgroup_status;
+mod changes;
 mod config;
 mod desk;
 pub mod doctor;
@@ -15,11 +17,15 @@ mod link_status;
 mod lock;
 mod metrics;
 mod offload;
+mod recorder;
+mod running;
 mod service;
 mod sockets;
 mod state;
 mod status;
 mod supervisor;
+mod tap;
+mod watch_config;
 
 use std::os::fd::AsFd;
 use std::sync::mpsc::Receiver;
@@ -30,7 +36,6 @@ use sd_notify::NotifyState;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use tracing::info;
 use trimtab_machinery::now;
-use trimtab_policy::Time;
 use trimtab_subsystem::Mode;
 
 pub use catalogue::{Catalogue, DEFAULT, SUBSYSTEMS, Visitor};
@@ -68,7 +73,7 @@ impl Daemon {
             sockets::listen(desk.clone())?;
         }
         if mode != Mode::Scx
-            && let restored @ 1.. = trimtab_machinery::journal::restore()?
+            && let restored @ 1.. = trimtab_machinery::journal::inherit()?
         {
             info!("restored {restored} settings that an earlier daemon had left");
         }
@@ -97,10 +102,7 @@ impl Daemon {
     /// Runs until SIGINT or SIGTERM.
     pub fn serve(mut self) -> Result<()> {
         loop {
-            let mut due = None::<Time>;
-            for service in &mut self.state.services {
-                due = due.into_iter().chain(service.tend()?).min();
-            }
+            let due = self.state.tend()?;
             if let Ok(job) = self.jobs.try_recv() {
                 job(&mut self.state);
                 if self.state.stopping {
@@ -108,7 +110,7 @@ impl Daemon {
                 }
                 continue;
             }
-            let doorbells = self.state.services.iter().filter_map(|service| service.doorbell());
+            let doorbells = self.state.doorbells();
             let mut watched: Vec<PollFd<'_>> = (doorbells.chain([self.desk.doorbell().as_fd()]))
                 .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
                 .collect();

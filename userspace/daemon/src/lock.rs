@@ -16,6 +16,15 @@ const LOCK: &str = "/run/trimtab/lock";
 /// files.
 pub struct Lock(#[expect(dead_code, reason = "it holds the lock")] File);
 
+fn unusable(error: &io::Error) -> anyhow::Error {
+    let advice = match error.kind() {
+        _ if !rustix::process::geteuid().is_root() => "; run it with sudo",
+        io::ErrorKind::ReadOnlyFilesystem => "; it holds the journals, so mount it writable",
+        _ => "",
+    };
+    anyhow::anyhow!("cannot use {FOLDER}: {error}{advice}")
+}
+
 impl Lock {
     /// `None` if another daemon has it.
     fn take() -> io::Result<Option<Self>> {
@@ -42,7 +51,7 @@ impl Lock {
                 );
                 Ok(None)
             }
-            Err(error) => bail!("cannot use {FOLDER}: {error}; run it with sudo"),
+            Err(error) => Err(unusable(&error)),
         }
     }
 }
@@ -70,7 +79,7 @@ pub fn remove_leftovers() {
 /// For `trimtab restore`; says how many settings it put back. The BPF programs went with the daemon,
 /// since their links are never pinned.
 pub fn restore() -> Result<usize> {
-    let lock = Lock::take().with_context(|| format!("cannot lock {LOCK}; run it with sudo"))?;
+    let lock = Lock::take().map_err(|error| unusable(&error))?;
     let _lock =
         lock.context("the daemon is running, and restores everything when it is stopped")?;
     remove_leftovers();

@@ -163,14 +163,17 @@ mod tests {
     }
 
     #[test]
-    fn labels_stay_text_and_every_alert_has_its_metric() {
+    fn labels_stay_text_and_every_alert_and_panel_has_its_metric() {
         let text = rendered(
             r#"{ "sched": { "policy": "a\"b\n" }, "limits": {}, "memtier": { "targets": [{}] }, "wake": {},
-                 "shape": { "resources": [{ "flows": [{}] }] }, "link": {}, "mechanisms": { "wake": {} } }"#,
+                 "shape": { "resources": [{ "flows": [{}] }] }, "link": {}, "cgroups": [{}], "mechanisms": { "wake": {} } }"#,
         );
         assert!(text.contains(r#"policy="a\"b\\n""#), "{text}");
 
-        let rules = include_str!("../../../scripts/packaging/alerts.yml");
+        let rules = concat!(
+            include_str!("../../../scripts/packaging/alerts.yml"),
+            include_str!("../../../scripts/packaging/grafana.json")
+        );
         let words = rules.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
         let metrics: Vec<&str> = words.filter(|word| word.starts_with("trimtab_")).collect();
         assert!(metrics.len() >= 4);

@@ -1,5 +1,6 @@
 //! A supervised subsystem as the daemon's loop sees it, whatever its types.
 
+use std::collections::HashMap;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::mpsc::SyncSender;
@@ -8,9 +9,12 @@ use anyhow::Result;
 use trimtab_machinery::Remark;
 use trimtab_machinery::cgroups::Cgroup;
 use trimtab_machinery::crew::Crew;
-use trimtab_policy::Time;
+use trimtab_policy::{Patterns, Span, Time};
 use trimtab_subsystem::Mode;
 use trimtab_subsystem::choice::Choice;
+use trimtab_subsystem::control::Preview;
+use trimtab_subsystem::report::Throttling;
+use trimtab_watch::Timeline;
 
 use crate::config::Config;
 use crate::offload::Offload;
@@ -27,6 +31,14 @@ pub struct Surroundings {
     pub channel: usize,
     /// Has the loop tend every service soon.
     pub alarm: Arc<dyn Fn() + Send + Sync>,
+    pub timeline: Arc<Timeline>,
+}
+
+/// Whether a subsystem acts or only observes, and its first seat's policy if it is on.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Footing {
+    pub mode: Mode,
+    pub choice: Option<Choice>,
 }
 
 impl Surroundings {
@@ -57,6 +69,17 @@ pub trait Service {
     fn report(&mut self, status: &mut Status);
     /// Replaces a policy and returns the old one, or changes nothing.
     fn swap(&mut self, enclave: Option<&str>, choice: &Choice) -> Result<Choice>;
+    fn footing(&self) -> Footing;
+    /// Takes another until the next reload, or changes nothing. If it is off, `spare` has its section.
+    fn stand(&mut self, footing: &Footing, spare: &Config) -> Result<()>;
+    /// Adds what a config would do to it, and returns its section as that stands now.
+    fn foresee(&mut self, config: &Config, preview: &mut Preview) -> Result<serde_json::Value>;
+    /// Its fallbacks and its ejections so far.
+    fn lapses(&self) -> [u64; 2];
+    /// See [`trimtab_subsystem::Home`] for this and the next two.
+    fn app(&self, name: &str) -> Option<Patterns>;
+    fn delay(&mut self, cgroups: &[Cgroup]) -> Span;
+    fn throttling(&mut self) -> HashMap<u64, Throttling>;
     /// Briefs the policy afresh with its steps copied to a channel. Returns what ends the recording.
     fn record(
         &mut self,

@@ -5,11 +5,12 @@ use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{Receiver, TryRecvError, sync_channel};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-use trimtab_subsystem::control::{self, Request, SOCKET};
+use trimtab_policy::Span;
+use trimtab_subsystem::control::{self, Request, SOCKET, Turn};
 
 use crate::state::State;
 
@@ -17,6 +18,8 @@ type Desk = crate::desk::Desk<State>;
 
 /// Steps that may wait for a slow reader before a recording is ended.
 const RECORDING_BACKLOG: usize = 16384;
+/// How long a recorder that is off is turned on for, unless the client says.
+const USUAL_TRACE: Span = Span::secs(2);
 
 /// Serves each client on a thread of its own, for as long as the process lasts.
 pub fn listen(desk: Desk) -> Result<()> {
@@ -65,6 +68,30 @@ fn serve(mut client: UnixStream, desk: &Desk) -> Result<()> {
         Ok(Request::Why { cgroup }) => {
             reply(&client, &desk.call(move |daemon| daemon.explain(&cgroup)))
         }
+        Ok(Request::Preview { thorough }) => {
+            reply(&client, &desk.call(move |daemon| daemon.preview(thorough)))
+        }
+        Ok(Request::Waits { cgroups, threads }) => {
+            reply(&client, &desk.call(move |daemon| daemon.waits(&cgroups, &threads)))
+        }
+        Ok(Request::Trace { duration }) => {
+            let trace = trace(&client, desk, duration);
+            reply(
+                &client,
+                &trace
+                    .as_ref()
+                    .map(|(length, bytes)| (length, bytes.len()))
+                    .map_err(|cause| anyhow!("{cause:#}")),
+            )?;
+            Ok(client.write_all(&trace?.1)?)
+        }
+        Ok(Request::Try { choice }) => match desk.call(move |daemon| daemon.begin_trial(&choice)) {
+            Err(cause) => reply::<()>(&client, &Err(cause)),
+            Ok((loan, present)) => {
+                let _ = reply(&client, &Ok(present)).and_then(|()| take_turns(&client, desk, loan));
+                end_loan(desk, loan)
+            }
+        },
         Ok(Request::Borrow { choice }) => {
             let loan = desk.call(move |daemon| daemon.lend(&choice));
             if reply(&client, &loan).is_ok()
@@ -73,11 +100,7 @@ fn serve(mut client: UnixStream, desk: &Desk) -> Result<()> {
             {
                 let _ = client.read_exact(&mut [0]);
             }
-            let loan = loan?;
-            desk.call(move |daemon| {
-                daemon.end_loan(loan);
-                Ok(())
-            })
+            end_loan(desk, loan?)
         }
         Ok(Request::Record { subsystem, enclave }) => {
             let (frames, recorded) = sync_channel(RECORDING_BACKLOG);
@@ -95,14 +118,46 @@ fn serve(mut client: UnixStream, desk: &Desk) -> Result<()> {
     }
 }
 
+fn end_loan(desk: &Desk, loan: u64) -> Result<()> {
+    desk.call(move |daemon| {
+        daemon.end_loan(loan);
+        Ok(())
+    })
+}
+
+/// Ends, with an error, when the client does.
+fn take_turns(mut client: &UnixStream, desk: &Desk, loan: u64) -> Result<()> {
+    client.set_read_timeout(None)?;
+    loop {
+        let mut byte = [0];
+        client.read_exact(&mut byte)?;
+        let turn =
+            [Turn::Present, Turn::New, Turn::Keep].into_iter().find(|turn| *turn as u8 == byte[0]);
+        let turn = turn.context(control::NOT_UNDERSTOOD)?;
+        reply(client, &desk.call(move |daemon| daemon.take_turn(loan, turn)))?;
+    }
+}
+
+/// Whether the client has shut down its side within this time.
+fn leaves_within(client: &UnixStream, span: Span) -> bool {
+    let limit = Timespec::try_from(Duration::from(span)).unwrap_or_default();
+    poll(&mut [PollFd::new(client, PollFlags::RDHUP)], Some(&limit)) == Ok(1)
+}
+
+fn trace(client: &UnixStream, desk: &Desk, duration: Option<Span>) -> Result<(Span, Vec<u8>)> {
+    let has_past = desk.call(State::begin_trace)?;
+    leaves_within(client, duration.unwrap_or(if has_past { Span::ZERO } else { USUAL_TRACE }));
+    let (flight, mut bytes) = (desk.call(State::end_trace)?, Vec::new());
+    crate::recorder::step_back();
+    flight.write(&mut bytes)?;
+    Ok((flight.length(), bytes))
+}
+
 /// In bursts, because waking the reader makes events of its own.
 fn forward(recorded: &Receiver<Vec<u8>>, client: &UnixStream) -> Result<()> {
     let mut writer = BufWriter::with_capacity(256 << 10, client);
     loop {
-        let done = poll(
-            &mut [PollFd::new(client, PollFlags::RDHUP)],
-            Some(&Timespec { tv_sec: 0, tv_nsec: 50_000_000 }),
-        ) == Ok(1);
+        let done = leaves_within(client, Span::millis(50));
         for _ in 0..RECORDING_BACKLOG {
             match recorded.try_recv() {
                 Ok(frame) => writer.write_all(&frame)?,

@@ -13,6 +13,7 @@ use trimtab_subsystem::samples::{Sample, Samples};
 use trimtab_subsystem::{Home, Policies};
 
 use crate::catalogue::{Catalogue, Visitor};
+use crate::cgroup_status::{self, CgroupStatus};
 use crate::link_status::LinkStatus;
 
 const LINK: &str = "link";
@@ -59,6 +60,7 @@ pub struct Status {
     pub failures: Vec<String>,
     /// Names and patterns that match nothing on this host.
     pub warnings: Vec<String>,
+    pub(crate) cgroups: Vec<CgroupStatus>,
     health: BTreeMap<String, Health>,
     /// The link, if there is one, and then the subsystems.
     parts: Vec<(&'static str, Box<dyn Part>)>,
@@ -118,7 +120,12 @@ impl Status {
             let help = "Whether a subsystem is off until it restarts after a panic.";
             own.gauge("restarting", help, &labels, u8::from(*restarting).into());
         }
-        self.parts.iter().flat_map(|(_, part)| part.samples()).chain(Vec::from(own)).collect()
+        self.parts
+            .iter()
+            .flat_map(|(_, part)| part.samples())
+            .chain(Vec::from(own))
+            .chain(cgroup_status::samples(&self.cgroups))
+            .collect()
     }
 }
 
@@ -130,6 +137,7 @@ impl Serialize for Status {
         map.serialize_entry("failures", &self.failures)?;
         map.serialize_entry("warnings", &self.warnings)?;
         self.parts.iter().try_for_each(|(name, part)| map.serialize_entry(name, part))?;
+        map.serialize_entry("cgroups", &self.cgroups)?;
         map.serialize_entry("mechanisms", &self.health)?;
         map.end()
     }
@@ -170,6 +178,7 @@ impl<'de> Deserialize<'de> for Status {
         reader.field("pid", |status, pid| status.pid = pid);
         reader.field("failures", |status, failures| status.failures = failures);
         reader.field("warnings", |status, warnings| status.warnings = warnings);
+        reader.field("cgroups", |status, cgroups| status.cgroups = cgroups);
         reader.field("mechanisms", |status, health| status.health = health);
         reader.field(LINK, Self::add_link);
         Catalogue::BUILT_IN.each(reader).status.map_err(D::Error::custom)

@@ -1,66 +1,34 @@
 //! Keeps one subsystem running: starts, swaps, records and moves its policies, and after a panic in
 //! its mechanism restores the host and starts it afresh.
 
+use std::collections::HashMap;
 use std::os::fd::BorrowedFd;
 use std::sync::mpsc::SyncSender;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
 use tracing::{error, info, warn};
-use trimtab_engine::Handle;
-use trimtab_engine::recording::Recorder;
 use trimtab_machinery::cgroups::Cgroup;
-use trimtab_machinery::crew::{self, Crew};
+use trimtab_machinery::crew::Crew;
 use trimtab_machinery::{Backoff, Remark, now};
-use trimtab_policy::{Span, Time, did_you_mean};
+use trimtab_policy::{Patterns, Span, Time};
 use trimtab_subsystem::choice::Choice;
-use trimtab_subsystem::report::{EngineKind, PolicyStatus};
+use trimtab_subsystem::control::{Change, Preview};
+use trimtab_subsystem::report::Throttling;
 use trimtab_subsystem::text::plain;
-use trimtab_subsystem::trial::{Program, Tried};
+use trimtab_subsystem::trial::Tried;
 use trimtab_subsystem::{Home, Mode, Policies, Seats, Section};
 
 use crate::config::Config;
-use crate::offload::{Offload, Placement};
-use crate::service::{Service, Surroundings};
+use crate::running::Running;
+use crate::service::{Footing, Service, Surroundings};
 use crate::status::Status;
-
-/// A hung policy is looked for this often.
-const ROUND: Span = Span::secs(1);
-/// Where none can hang, an idle host is left to sleep.
-const DORMANT_ROUND: Span = Span::secs(60);
-/// However often the status is read, looking for what patterns match takes one part in this many of a CPU.
-const SEARCH_REST: u64 = 100;
-
-type Frames = Option<SyncSender<Vec<u8>>>;
-
-/// A policy that has a seat or, when observing, would have.
-struct Seated {
-    name: String,
-    program: Program,
-    placement: Placement,
-}
-
-/// The mechanism comes first, so that the host is restored before any policy's process is ended.
-struct Running<H: Home> {
-    mechanism: H::Mechanism,
-    /// With swaps.
-    config: H::Config,
-    /// `None` where no policy has had a link.
-    seats: Vec<Option<Seated>>,
-    /// Of the mechanism's seatings, the one in which they were started.
-    seating: Option<u64>,
-    policies: Policies<H>,
-    offload: Offload,
-    /// That of the first seat.
-    channel: usize,
-    /// What matched nothing, and until when that answer serves.
-    unmatched: (Vec<String>, Time),
-}
 
 /// What a reload has checked and will apply.
 struct Prepared<H: Home> {
     config: H::Config,
-    /// If there is none yet.
+    mode: Mode,
+    /// If there is none yet, or it is in another mode.
     mechanism: Option<H::Mechanism>,
     /// For each seat whose policy must start anew.
     tried: Vec<Option<Tried<H::Subsystem>>>,
@@ -80,169 +48,11 @@ pub struct Supervisor<H: Home> {
     home: H,
     policies: Policies<H>,
     around: Surroundings,
+    /// That of the daemon, but for a swap to the kernel or a trial.
+    mode: Mode,
     crew: Crew,
     backoff: Backoff,
     panics: u64,
-}
-
-impl<H: Home> Running<H> {
-    /// For the log.
-    fn label(&self, seat: usize) -> String {
-        match self.config.choices()[seat].0 {
-            "" => H::NAME.to_owned(),
-            name => format!("{}: {name}", H::NAME),
-        }
-    }
-
-    fn choice(&self, seat: usize) -> Choice {
-        self.config.choices()[seat].1.clone()
-    }
-
-    fn try_out(&self, seat: usize, choice: &Choice) -> Result<Tried<H::Subsystem>> {
-        H::try_out(&self.mechanism, &self.config, seat, choice, self.policies)
-    }
-
-    /// The old policy's process, if it had one, ends once the new policy has the seat.
-    fn start(&mut self, seat: usize, tried: Tried<H::Subsystem>, frames: Frames) -> Result<()> {
-        // The old engine is closed before it loses its channel, or it would count that as a fault.
-        let link = self.mechanism.open(seat, &tried, frames.is_some())?;
-        self.unmatched.1 = Time(0);
-        let Tried { name, choice, driver, program, .. } = tried;
-        let (mut driver, placement) =
-            self.offload.place(driver, &choice, self.channel + seat, !H::Mechanism::URGENT);
-        if let Some(frames) = frames {
-            driver = Box::new(Recorder::new(driver, frames));
-        }
-        // Whether or not it then starts, since a policy that fails is briefed again after a pause.
-        let seated = Seated { name: name.clone(), program, placement };
-        let _old = self.seats[seat].replace(seated);
-        if let Some(mut link) = link {
-            let engine = move || trimtab_engine::run(&mut link, &mut *driver);
-            crew::spawn(H::Mechanism::THREAD, engine)?;
-            self.mechanism.await_start(seat).context(name)?;
-        }
-        Ok(())
-    }
-
-    /// If the new policy has passed its trial and then fails its real briefing, the old one comes back.
-    fn replace(
-        &mut self,
-        seat: usize,
-        tried: Tried<H::Subsystem>,
-        frames: Frames,
-    ) -> Result<Choice> {
-        let (old, new) = (self.choice(seat), tried.choice.clone());
-        let was_taken = self.seats[seat].is_some();
-        if let Err(refusal) = self.start(seat, tried, frames) {
-            if was_taken
-                && let Err(cause) =
-                    self.try_out(seat, &old).and_then(|it| self.start(seat, it, None))
-            {
-                error!("cannot bring the earlier policy back: {cause:#}");
-            }
-            return Err(refusal);
-        }
-        *self.config.choice_mut(seat) = new;
-        Ok(old)
-    }
-
-    fn restart(&mut self, seat: usize, frames: Frames) -> Result<()> {
-        self.replace(seat, self.try_out(seat, &self.choice(seat))?, frames).map(drop)
-    }
-
-    /// Whether a policy can go on as it is under a new config. A program may have been rebuilt, and
-    /// one that has fallen back gets a fresh start.
-    fn keeps(&self, next: &H::Config, seat: usize, choice: &Choice) -> bool {
-        self.seating.is_some()
-            && !self.config.unseats(next)
-            && self.seats[seat].is_some()
-            && self.choice(seat) == *choice
-            && !choice.is_program()
-            && !self.mechanism.standing(seat).fallback
-            && !self.mechanism.is_outdated(seat)
-    }
-
-    /// Says whether the mechanism has emptied its seats since they were filled.
-    fn follow_seating(&mut self) -> bool {
-        let seating = self.mechanism.seating().ok();
-        let emptied = std::mem::replace(&mut self.seating, seating) != seating;
-        if emptied {
-            self.seats.fill_with(|| None);
-        }
-        emptied
-    }
-
-    fn tend(&mut self) -> Result<Time> {
-        let due = self.mechanism.tend()?;
-        if self.follow_seating() && self.seating.is_some() {
-            for seat in 0..self.seats.len() {
-                if let Err(cause) = self.restart(seat, None) {
-                    error!(
-                        "{}: {cause:#}; the host covers until a swap or a reload",
-                        self.label(seat)
-                    );
-                }
-            }
-        }
-        for (seat, seated) in self.seats.iter().enumerate() {
-            if let Some(seated) = seated.as_ref().filter(|_| self.mechanism.gives_up_on(seat)) {
-                seated.program.handle().into_iter().for_each(Handle::interrupt);
-            }
-        }
-        let round = if self.mechanism.is_dormant() { DORMANT_ROUND } else { ROUND };
-        Ok(due.into_iter().fold(now() + round, Time::min))
-    }
-
-    /// An enclave's first seat, and its others if it has several engines.
-    fn locate(&self, enclave: Option<&str>) -> Result<(usize, Vec<usize>)> {
-        ensure!(enclave.is_none() || H::Mechanism::MOST > 1, "only sched has enclaves");
-        self.mechanism.seating().map_err(|cause| anyhow!("{cause}; see `trimtab status`"))?;
-        let names: Vec<&str> = self.config.choices().into_iter().map(|(name, _)| name).collect();
-        let wanted = enclave.unwrap_or(names[0]);
-        let missing =
-            || format!("there is no enclave `{wanted}`; {}", did_you_mean(wanted, &names));
-        let mut seats = (0..names.len()).filter(|seat| names[*seat] == wanted);
-        Ok((seats.next().with_context(missing)?, seats.collect()))
-    }
-
-    /// Gives all of an enclave's seats to a policy, or leaves them to the one that has them.
-    fn swap(&mut self, seats: &[usize], choice: &Choice) -> Result<Choice> {
-        let old = self.choice(seats[0]);
-        let each = seats.iter().map(|seat| self.try_out(*seat, choice));
-        for (done, tried) in each.collect::<Result<Vec<_>>>()?.into_iter().enumerate() {
-            // The seats have one choice in the config, and a refused one must find the old there.
-            *self.config.choice_mut(seats[0]) = old.clone();
-            if let Err(refusal) = self.replace(seats[done], tried, None) {
-                seats[..done].iter().try_for_each(|seat| self.restart(*seat, None))?;
-                return Err(refusal);
-            }
-        }
-        Ok(old)
-    }
-
-    fn warnings(&mut self) -> impl Iterator<Item = String> {
-        let began = now();
-        if self.unmatched.1 <= began {
-            let found = H::unmatched(&self.mechanism, &self.config, self.policies);
-            self.unmatched = (found, now() + (now() - began) * SEARCH_REST);
-        }
-        self.unmatched.0.iter().map(|warning| format!("{}: {warning}", H::NAME))
-    }
-
-    fn describe(&self, seat: usize, mode: Mode) -> PolicyStatus {
-        let (choice, seated) = (self.choice(seat), self.seats[seat].as_ref());
-        let standing = self.mechanism.standing(seat);
-        let deciding = seated.filter(|_| !standing.fallback);
-        PolicyStatus {
-            policy: seated.map_or(&choice.policy, |seated| &seated.name).clone(),
-            program: choice.is_program().then(|| choice.policy.clone()),
-            params: choice.params,
-            engine: deciding.map_or(EngineKind::Fallback, |seated| seated.placement.engine()),
-            fallbacks: standing.fallbacks,
-            last_fallback: standing.last_fallback,
-            observing: mode == Mode::Observe,
-        }
-    }
 }
 
 impl<H: Home> Supervisor<H> {
@@ -253,7 +63,18 @@ impl<H: Home> Supervisor<H> {
         }
         let (crew, backoff) = (around.new_crew(), Backoff::new(Span::secs(1), Span::secs(60)));
         let (running, prepared, down) = Default::default();
-        Ok(Self { running, prepared, down, home, policies, around, crew, backoff, panics: 0 })
+        Ok(Self {
+            running,
+            prepared,
+            down,
+            home,
+            policies,
+            mode: around.mode,
+            around,
+            crew,
+            backoff,
+            panics: 0,
+        })
     }
 
     /// Every call into the subsystem goes through here.
@@ -291,8 +112,8 @@ impl<H: Home> Supervisor<H> {
             return;
         };
         let started = self.guarded(|this| {
-            H::require(&config, this.around.mode, false)?;
-            this.prepared = Some(this.check(&config)?);
+            H::require(&config, this.mode, false)?;
+            this.prepared = Some(this.check(&config, this.mode)?);
             this.enact()
         });
         match started {
@@ -315,43 +136,86 @@ impl<H: Home> Supervisor<H> {
         self.running.as_mut().with_context(off)
     }
 
-    fn check(&mut self, config: &H::Config) -> Result<Prepared<H>> {
-        let (mode, mut opened) = (self.around.mode, None);
-        if self.is_seated() {
-            H::require(config, mode, true)?;
+    /// Starts the subsystem afresh in another mode.
+    fn restart_as(&mut self, config: &H::Config, mode: Mode) -> Result<()> {
+        self.prepared = Some(self.check(config, mode)?);
+        self.enact()
+    }
+
+    fn take_footing(&mut self, Footing { mode, choice }: &Footing, spare: &Config) -> Result<()> {
+        let present = self.running.as_ref().map(|running| running.config.clone());
+        let Some(mut choice) = choice.clone() else {
+            (self.running, self.down, self.mode) = (None, None, *mode);
+            return Ok(());
+        };
+        if present.is_some() && self.mode == *mode {
+            return self.swap_in(None, &choice).map(drop);
         }
-        let mechanism = match &self.running {
+        let mut config = present
+            .clone()
+            .or_else(|| spare.section::<H>().cloned())
+            .context("it has no config")?;
+        choice.respell(self.policies);
+        config.complete(0, &mut choice)?;
+        *config.choice_mut(0) = choice;
+        H::require(&config, *mode, self.is_seated() && self.mode != Mode::Observe)?;
+        let (old, prepared) = (self.mode, self.check(&config, *mode)?);
+        self.prepared = Some(prepared);
+        self.enact().inspect_err(|_| {
+            (self.running, self.mode) = (None, old);
+            if let Err(cause) = present.iter().try_for_each(|config| self.restart_as(config, old)) {
+                error!("{}: cannot go back: {cause:#}", H::NAME);
+            }
+        })
+    }
+
+    fn swap_in(&mut self, enclave: Option<&str>, choice: &Choice) -> Result<Choice> {
+        let mut choice = choice.clone();
+        choice.respell(self.policies);
+        let running = self.on()?;
+        let (seat, others) = running.locate(enclave)?;
+        running.config.complete(seat, &mut choice)?;
+        let old = running.swap(&[&[seat], &others[..]].concat(), &choice)?;
+        info!("{} now runs {}", running.label(seat), choice.policy);
+        Ok(old)
+    }
+
+    /// What the mechanism says, if it is on and does not panic.
+    fn ask<T: Default>(&mut self, question: impl FnOnce(&Running<H>) -> T) -> T {
+        self.guarded(|this| Ok(this.running.as_ref().map(question)))
+            .ok()
+            .flatten()
+            .unwrap_or_default()
+    }
+
+    fn check(&mut self, config: &H::Config, mode: Mode) -> Result<Prepared<H>> {
+        let (running, mut opened) = (self.running.as_ref().filter(|_| self.mode == mode), None);
+        if self.is_seated() {
+            H::require(config, mode, self.mode == mode)?;
+        }
+        let mechanism = match running {
             Some(running) => &running.mechanism,
             None => opened.insert(self.home.open(mode)?),
         };
         let each = config.choices().into_iter().enumerate().map(|(seat, (_, choice))| {
-            let stays = self.running.as_ref().is_some_and(|it| it.keeps(config, seat, choice));
+            let stays = running.is_some_and(|it| it.keeps(config, seat, choice));
             (!stays).then(|| H::try_out(mechanism, config, seat, choice, self.policies)).transpose()
         });
         let tried = each.collect::<Result<_>>()?;
-        Ok(Prepared { config: config.clone(), mechanism: opened, tried })
+        Ok(Prepared { config: config.clone(), mode, mechanism: opened, tried })
     }
 
     fn enact(&mut self) -> Result<()> {
         self.down = None;
-        let Some(Prepared { config, mechanism, tried }) = self.prepared.take() else {
-            self.running = None;
+        let Some(Prepared { config, mode, mechanism, tried }) = self.prepared.take() else {
+            (self.running, self.mode) = (None, self.around.mode);
             return Ok(());
         };
+        self.mode = mode;
         let is_new = mechanism.is_some();
         if let Some(mechanism) = mechanism {
-            let Surroundings { offload, channel, .. } = self.around.clone();
-            let (config, seats, policies) = (config.clone(), Vec::new(), self.policies);
-            self.running = Some(Running {
-                mechanism,
-                config,
-                seats,
-                seating: None,
-                policies,
-                offload,
-                channel,
-                unmatched: Default::default(),
-            });
+            self.running =
+                Some(Running::new(mechanism, config.clone(), self.policies, &self.around));
         }
         // It has panicked since it was prepared, and starts afresh with this config.
         let Some(running) = &mut self.running else {
@@ -372,7 +236,7 @@ impl<H: Home> Supervisor<H> {
         if running.follow_seating() || old.unseats(&running.config) {
             running.seats = tried.iter().map(|_| None).collect();
         }
-        let verb = if self.around.mode == Mode::Observe { "would run" } else { "runs" };
+        let verb = if self.mode == Mode::Observe { "would run" } else { "runs" };
         for (seat, tried) in tried.into_iter().enumerate() {
             let Some(tried) = tried else { continue };
             if running.seats[seat].is_some() {
@@ -402,8 +266,9 @@ impl<H: Home> Service for Supervisor<H> {
 
     fn prepare(&mut self, config: &Config) -> Result<()> {
         self.abandon();
-        self.prepared =
-            self.guarded(|this| config.section::<H>().map(|it| this.check(it)).transpose())?;
+        self.prepared = self.guarded(|this| {
+            config.section::<H>().map(|it| this.check(it, this.around.mode)).transpose()
+        })?;
         Ok(())
     }
 
@@ -450,8 +315,7 @@ impl<H: Home> Service for Supervisor<H> {
             let Some(running) = &mut this.running else { return Ok(()) };
             status.warnings.extend(running.warnings());
             running.seats.iter().flatten().for_each(|it| it.placement.report(&it.name, status));
-            let seats =
-                (0..running.seats.len()).map(|seat| running.describe(seat, this.around.mode));
+            let seats = (0..running.seats.len()).map(|seat| running.describe(seat, this.mode));
             let section = H::status(
                 &running.mechanism,
                 &running.config,
@@ -468,15 +332,61 @@ impl<H: Home> Service for Supervisor<H> {
     }
 
     fn swap(&mut self, enclave: Option<&str>, choice: &Choice) -> Result<Choice> {
-        self.guarded(|this| {
-            let running = this.on()?;
-            let (seat, others) = running.locate(enclave)?;
-            let mut choice = choice.clone();
-            running.config.complete(seat, &mut choice)?;
-            let old = running.swap(&[&[seat], &others[..]].concat(), &choice)?;
-            info!("{} now runs {}", running.label(seat), choice.policy);
-            Ok(old)
-        })
+        self.guarded(|this| this.swap_in(enclave, choice))
+    }
+
+    fn footing(&self) -> Footing {
+        let config =
+            self.running.as_ref().map(|it| &it.config).or(self.down.as_ref().map(|it| &it.config));
+        Footing { mode: self.mode, choice: config.map(|it| it.choice().clone()) }
+    }
+
+    fn stand(&mut self, footing: &Footing, spare: &Config) -> Result<()> {
+        if self.footing() == *footing {
+            return Ok(());
+        }
+        self.guarded(|this| this.take_footing(footing, spare))
+    }
+
+    fn foresee(&mut self, config: &Config, preview: &mut Preview) -> Result<serde_json::Value> {
+        let present = self.running.as_ref().map(|it| it.config.clone());
+        if let Some(next) = config.section::<H>() {
+            let named = |warning| format!("{}: {warning}", H::NAME);
+            let old = present.as_ref().map(H::ceilings).unwrap_or_default();
+            preview.ceilings.extend(H::ceilings(next).into_iter().filter(|it| !old.contains(it)));
+            preview
+                .harms
+                .extend(self.ask(|it| H::harms(&it.mechanism, next)).into_iter().map(named));
+            preview
+                .unmatched
+                .extend(H::would_not_match(next, self.policies).into_iter().map(named));
+        }
+        if self.mode != self.around.mode {
+            let [from, to] =
+                [self.mode, self.around.mode].map(|mode| Some((mode == Mode::Observe).into()));
+            preview.changes.push(Change { key: format!("{}.observing", H::NAME), from, to });
+        }
+        Ok(serde_json::to_value(present)?)
+    }
+
+    fn lapses(&self) -> [u64; 2] {
+        let Some(Running { mechanism, seats, .. }) = &self.running else { return [0; 2] };
+        [
+            (0..seats.len()).map(|seat| mechanism.standing(seat).fallbacks).sum(),
+            mechanism.ejections(),
+        ]
+    }
+
+    fn app(&self, name: &str) -> Option<Patterns> {
+        H::app(&self.running.as_ref()?.config, name)
+    }
+
+    fn delay(&mut self, cgroups: &[Cgroup]) -> Span {
+        self.ask(|it| H::delay(&it.mechanism, cgroups))
+    }
+
+    fn throttling(&mut self) -> HashMap<u64, Throttling> {
+        self.ask(|it| H::throttling(&it.mechanism))
     }
 
     fn record(

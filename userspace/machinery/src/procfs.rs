@@ -1,6 +1,8 @@
-//! Processes and threads, as /proc lists them.
+//! Processes, threads and sockets, as /proc lists them.
 
-use std::fs;
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
 /// The folder of each process in /proc, or of each thread in a process's `task`.
@@ -14,4 +16,47 @@ pub fn numbered(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 pub fn name_in(folder: &Path) -> String {
     let name = fs::read(folder.join("comm")).unwrap_or_default();
     String::from_utf8_lossy(name.strip_suffix(b"\n").unwrap_or(&name)).into_owned()
+}
+
+/// One of TCP or UDP.
+pub struct Socket {
+    /// Its own.
+    pub port: u16,
+    /// What a descriptor names it by.
+    pub inode: u64,
+    /// It listens or, for UDP, is connected to no one peer.
+    pub serves: bool,
+}
+
+/// Those of a process's network namespace.
+pub fn sockets(process: &Path) -> impl Iterator<Item = Socket> {
+    let files = ["tcp", "tcp6", "udp", "udp6"].into_iter();
+    files.flat_map(move |kind| {
+        let file = File::open(process.join("net").join(kind)).into_iter();
+        let lines = file.flat_map(|file| BufReader::new(file).lines().map_while(Result::ok));
+        lines.filter_map(move |line| {
+            let fields: Vec<&str> = line.split_whitespace().collect();
+            let port = u16::from_str_radix(fields.get(1)?.rsplit_once(':')?.1, 16).ok()?;
+            let serves = *fields.get(3)? == if kind.starts_with("tcp") { "0A" } else { "07" };
+            Some(Socket {
+                port,
+                inode: fields.get(9).and_then(|it| it.parse().ok()).unwrap_or(0),
+                serves,
+            })
+        })
+    })
+}
+
+/// The sockets for which a process has a descriptor.
+pub fn socket_inodes(process: &Path) -> HashSet<u64> {
+    let inode = |link: PathBuf| {
+        fs::read_link(link)
+            .ok()?
+            .to_str()?
+            .strip_prefix("socket:[")?
+            .strip_suffix(']')?
+            .parse()
+            .ok()
+    };
+    numbered(&process.join("fd")).filter_map(inode).collect()
 }

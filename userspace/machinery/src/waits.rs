@@ -38,6 +38,15 @@ impl Waits {
         )
     }
 
+    /// Where the bucket with this upper bound begins.
+    pub fn start_of(upper: u64) -> u64 {
+        (0..wire::abi::TT_WAIT_BUCKETS as usize)
+            .map(bound)
+            .take_while(|it| *it < upper)
+            .last()
+            .unwrap_or(0)
+    }
+
     /// The wait that this share of dispatches stayed under. It is at most a quarter too high.
     pub fn quantile(&self, share: f64) -> Option<Span> {
         wire::quantile(self.0.iter().copied(), share)

@@ -42,10 +42,14 @@ impl Param {
 
     #[doc(hidden)]
     pub fn parse<T: DeserializeOwned>(key: &str, value: &Value) -> Result<T, ParamError> {
-        value.clone().try_into().map_err(|error: toml::de::Error| ParamError {
-            key: key.to_owned(),
-            cause: error.message().to_owned(),
-        })
+        // A number or a truth value may be in quotes.
+        let bare = || value.as_str()?.trim().to_lowercase().parse::<Value>().ok()?.try_into().ok();
+        value.clone().try_into().or_else(|error| bare().ok_or(error)).map_err(
+            |error: toml::de::Error| ParamError {
+                key: key.to_owned(),
+                cause: error.message().to_owned(),
+            },
+        )
     }
 }
 

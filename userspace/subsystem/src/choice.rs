@@ -18,6 +18,8 @@ use trimtab_policy::{Entry, Subsystem, Table, Value, did_you_mean};
 
 use crate::config::Mistake;
 
+/// Stands for the kernel's own scheduler, in a swap or a trial.
+pub const KERNEL: &str = "kernel";
 const NOBODY: u32 = 65534;
 
 /// Parameters as they are in a config.
@@ -88,6 +90,7 @@ impl Choice {
                 .policy;
             return choice.open_program().map(|_| choice).map_err(here);
         }
+        choice.respell(catalogue);
         let described =
             choice.entry(catalogue).map_err(here)?.params(&choice.params).map_err(|error| {
                 let key = params.keys().find(|key| *key.get_ref() == error.key);
@@ -112,13 +115,37 @@ impl Choice {
         self.params.extend(settings.iter().map(|Setting(key, value)| (key.clone(), value.clone())));
     }
 
+    /// Spells its name as the catalogue does, whatever its case.
+    pub fn respell<S: Subsystem>(&mut self, catalogue: &[Entry<S>]) {
+        if let Ok(entry) = self.entry(catalogue) {
+            entry.name.clone_into(&mut self.policy);
+        }
+    }
+
+    /// Its parameters with every default filled in, where those can be known.
+    pub fn all_params<S: Subsystem>(&self, catalogue: &[Entry<S>]) -> Table {
+        let described =
+            self.entry(catalogue).ok().and_then(|entry| entry.params(&self.params).ok());
+        described.map_or_else(
+            || self.params.clone(),
+            |all| all.into_iter().map(|it| (it.name.to_owned(), it.value)).collect(),
+        )
+    }
+
+    /// Whether it is [`KERNEL`].
+    pub fn is_kernel(&self) -> bool {
+        self.policy.eq_ignore_ascii_case(KERNEL)
+    }
+
     /// Whether it is a path.
     pub fn is_program(&self) -> bool {
         self.policy.contains('/')
     }
 
     fn entry<S: Subsystem>(&self, catalogue: &[Entry<S>]) -> Result<Entry<S>> {
-        catalogue.iter().find(|entry| entry.name == self.policy).copied().ok_or_else(|| {
+        let alike =
+            catalogue.iter().filter(|entry| entry.name.eq_ignore_ascii_case(self.policy.trim()));
+        alike.min_by_key(|entry| entry.name != self.policy).copied().ok_or_else(|| {
             let names: Vec<&str> = catalogue.iter().map(|entry| entry.name).collect();
             let advice = match Path::new(&self.policy).is_file() {
                 true => format!("for the program, write ./{}", self.policy),

@@ -5,10 +5,10 @@ use std::ops::{Range, RangeInclusive};
 use std::path::Path;
 
 use anyhow::anyhow;
-use serde::de::DeserializeOwned;
+use serde::de::{Deserialize, DeserializeOwned, Deserializer, Error as _};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue, ValueDeserializer};
-use trimtab_policy::did_you_mean;
+use trimtab_policy::{Param, Value, did_you_mean};
 
 use crate::{Home, Policies};
 
@@ -52,16 +52,28 @@ pub fn within<T: PartialOrd + std::fmt::Display>(
     }
 }
 
+/// For `deserialize_with`: a number that may be left out, or be in quotes.
+pub fn number<'de, T: DeserializeOwned, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<Spanned<T>>, D::Error> {
+    let written = Spanned::<Value>::deserialize(deserializer)?;
+    let number =
+        Param::parse("", written.get_ref()).map_err(|error| D::Error::custom(error.cause))?;
+    Ok(Some(Spanned::new(written.span(), number)))
+}
+
 /// A name goes into commands, logs and metrics.
 pub fn check_name(name: &Spanned<String>, whose: &str) -> Result<(), Mistake> {
     let text = name.get_ref();
-    match (1..=63).contains(&text.len())
-        && text.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c))
+    let is_accent = |c| ('\u{300}'..='\u{36f}').contains(&c);
+    match (1..=63).contains(&text.chars().count())
+        && text.trim() == text
+        && text.chars().all(|c| c.is_alphanumeric() || is_accent(c) || "-_. ".contains(c))
     {
         true => Ok(()),
         false => Err(Mistake::at(
             name,
-            format!("{whose}'s name is up to 63 letters, digits, -, _ and dots"),
+            format!("{whose}'s name is up to 63 letters, digits, -, _, dots and inner spaces"),
         )),
     }
 }

@@ -6,6 +6,7 @@
 pub mod choice;
 pub mod config;
 pub mod control;
+pub mod foresight;
 pub mod report;
 pub mod samples;
 mod seats;
@@ -14,6 +15,7 @@ pub mod trial;
 pub mod unmatched;
 
 use std::any::Any;
+use std::collections::HashMap;
 use std::fmt::Debug;
 use std::path::Path;
 
@@ -22,11 +24,12 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use trimtab_machinery::Remark;
 use trimtab_machinery::cgroups::Cgroup;
 use trimtab_machinery::probe::{self, Check};
-use trimtab_policy::{Entry, Pattern, Subsystem};
+use trimtab_policy::{Entry, Pattern, Patterns, Span, Subsystem};
 
 use choice::Choice;
 use config::Mistake;
-use report::{PolicyStatus, Report};
+use foresight::Ceiling;
+use report::{Gauge, PolicyStatus, Report, Throttling};
 pub use seats::Seats;
 use trial::Tried;
 
@@ -118,7 +121,47 @@ pub trait Home: Default + 'static {
         config: &Self::Config,
         policies: Policies<Self>,
     ) -> Vec<String> {
+        Self::would_not_match(config, policies)
+    }
+
+    /// For `check --live`, each pattern of something else than cgroups: where it is used, itself and its matches.
+    fn other_matches(_config: &Self::Config) -> Vec<(String, String, Vec<String>)> {
+        Vec::new()
+    }
+
+    /// What [`Self::unmatched`] would say of a config that is not in force.
+    fn would_not_match(config: &Self::Config, policies: Policies<Self>) -> Vec<String> {
         unmatched::cgroups(&Self::patterns(config, policies).unwrap_or_default())
+    }
+
+    /// The bounds that a config puts on CPU time and memory.
+    fn ceilings(_config: &Self::Config) -> Vec<Ceiling> {
+        Vec::new()
+    }
+
+    /// A warning for each other harm that it would do to take up this config now.
+    fn harms(_mechanism: &Self::Mechanism, _next: &Self::Config) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// The cgroups of what the config has by this name, for `trimtab why`.
+    fn app(_config: &Self::Config, _name: &str) -> Option<Patterns> {
+        None
+    }
+
+    /// For how long in the last minute it has held back these cgroups' I/O.
+    fn delay(_mechanism: &Self::Mechanism, _cgroups: &[Cgroup]) -> Span {
+        Span::ZERO
+    }
+
+    /// By cgroup id, the throttling that `cpu.stat` does not show.
+    fn throttling(_mechanism: &Self::Mechanism) -> HashMap<u64, Throttling> {
+        HashMap::new()
+    }
+
+    /// The limit that an event tells of, for the flight recorder to draw.
+    fn gauge(_event: &<Self::Subsystem as Subsystem>::Event) -> Option<Gauge> {
+        None
     }
 
     /// Removes what a dead daemon has left, beside its journal and its pins.

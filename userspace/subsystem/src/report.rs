@@ -1,7 +1,7 @@
 //! A subsystem's state, in each form that it is shown in. The JSON's fields are a contract.
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use trimtab_policy::Span;
+use trimtab_policy::{Span, Value};
 
 use crate::samples::{Sample, Samples};
 use crate::text::Table;
@@ -51,6 +51,14 @@ impl PolicyStatus {
         format!("{}{program}{remote}{observing}{fallback}", self.policy)
     }
 
+    /// The first rows of a subsystem's summary.
+    pub fn facts(&self, subsystem: &str) -> Table {
+        let mut facts = Table::default();
+        facts.row([subsystem, &self.headline()]);
+        facts.fact("parameters", &settings(&self.params));
+        facts
+    }
+
     /// Adds the metrics that every policy has.
     pub fn sample(&self, samples: &mut Samples) {
         samples.gauge("policy", "The policy.", &[("policy", &self.policy)], 1.0);
@@ -63,6 +71,25 @@ impl PolicyStatus {
         )]);
     }
 }
+
+/// A policy's parameters as a swap takes them, but for lists of tables.
+pub fn settings(params: &trimtab_policy::Table) -> String {
+    let word = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    let each = params.iter().filter_map(|(key, value)| match value {
+        Value::Array(all) if all.is_empty() || all[0].is_table() => None,
+        Value::Array(all) => {
+            Some(format!("{key}={}", all.iter().map(word).collect::<Vec<_>>().join(",")))
+        }
+        _ => Some(format!("{key}={}", word(value))),
+    });
+    each.collect::<Vec<_>>().join(" ")
+}
+
+/// A cgroup's id, what of it has changed, and the new value.
+pub type Gauge = (u64, &'static str, f64);
+
+/// As in `cpu.stat`: periods, those in which a cgroup ran out of quota, and the nanoseconds that it was out.
+pub type Throttling = [u64; 3];
 
 /// The failure of a subsystem that has a cause to be halted.
 pub fn halted(subsystem: &str, cause: Option<&str>) -> Option<String> {

@@ -40,6 +40,11 @@ pub trait Seats<S: Subsystem> {
     /// How it is doing.
     fn standing(&self, seat: usize) -> Standing;
 
+    /// How often the kernel has thrown the mechanism out.
+    fn ejections(&self) -> u64 {
+        0
+    }
+
     /// Whether it hangs, so that its process should be killed if it has one.
     fn gives_up_on(&self, seat: usize) -> bool {
         self.standing(seat).hung

@@ -5,6 +5,9 @@ use std::io::{ErrorKind, Write};
 use serde::Serialize;
 use trimtab_policy::Span;
 
+/// In characters.
+const WIDEST: usize = 60;
+
 /// Standard output was closed.
 #[derive(Debug, thiserror::Error)]
 #[error("nobody is reading")]
@@ -19,6 +22,19 @@ fn is_hidden(c: char) -> bool {
 pub fn plain(text: &str) -> String {
     text.chars()
         .map(|c| if is_hidden(c) { c.escape_default().to_string() } else { c.to_string() })
+        .collect()
+}
+
+/// Takes the middle out of a name that would not fit in a column.
+pub fn fit(name: &str) -> String {
+    let length = name.chars().count();
+    if length <= WIDEST {
+        return name.to_owned();
+    }
+    name.chars()
+        .take(WIDEST / 3)
+        .chain(['…'])
+        .chain(name.chars().skip(length + 1 + WIDEST / 3 - WIDEST))
         .collect()
 }
 
@@ -77,6 +93,13 @@ impl Table {
         self.rows.push(cells.into_iter().map(|cell| plain(cell.as_ref())).collect());
     }
 
+    /// Adds a row of two cells, unless there is nothing to say.
+    pub fn fact(&mut self, title: &str, text: &str) {
+        if !text.is_empty() {
+            self.row([title, text]);
+        }
+    }
+
     /// Each column's, in characters.
     pub fn widths(&self) -> Vec<usize> {
         let columns = self.lines().map(Vec::len).max().unwrap_or(0);
@@ -95,8 +118,12 @@ impl std::fmt::Display for Table {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let widths = self.widths();
         for row in self.lines() {
-            let cells: Vec<String> =
-                row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+            // The last column pushes nothing aside, and may be a sentence.
+            let pad = |(index, cell): (usize, &String)| match index + 1 < widths.len() {
+                true => format!("{:1$}", fit(cell), widths[index].min(WIDEST)),
+                false => cell.clone(),
+            };
+            let cells: Vec<String> = row.iter().enumerate().map(pad).collect();
             writeln!(f, "{}", cells.join("  ").trim_end())?;
         }
         Ok(())
@@ -113,6 +140,14 @@ mod tests {
         assert_eq!(plain(name), r"a\u{1b}[2J\u{9b}\u{202e}я");
         assert_eq!(json(&name).unwrap(), r#""a\u001b[2J\u009b\u202eя""#);
         assert_eq!(serde_json::from_str::<String>(&json(&name).unwrap()).unwrap(), name);
+    }
+
+    #[test]
+    fn a_long_name_keeps_its_ends_and_widens_no_row() {
+        let mut table = Table::new(&["NAME", "N"]);
+        table.row([format!("a{}z", "я".repeat(253)), "1".into()]);
+        assert!(table.to_string().lines().all(|line| line.chars().count() == WIDEST + 3));
+        assert!(table.to_string().contains("\naя") && table.to_string().ends_with("яz  1\n"));
     }
 
     #[test]

@@ -3,6 +3,9 @@
 use trimtab_machinery::cgroups::Cgroup;
 use trimtab_policy::{Pattern, did_you_mean};
 
+/// Further ones are only counted.
+const MOST: usize = 100;
+
 /// The nearest spelling, at the first level where the pattern stops matching.
 fn advice(root: &Cgroup, pattern: &Pattern) -> Option<String> {
     let mut parent = root.clone();
@@ -19,12 +22,18 @@ fn advice(root: &Cgroup, pattern: &Pattern) -> Option<String> {
 }
 
 fn under(root: &Cgroup, patterns: &[(String, Pattern)]) -> Vec<String> {
-    let unmatched = patterns.iter().filter(|(_, pattern)| root.matching(pattern).is_empty());
+    let mut unmatched = patterns.iter().filter(|(_, pattern)| root.matching(pattern).is_empty());
     let warn = |(place, pattern): &(String, Pattern)| {
         let advice = advice(root, pattern).map_or(String::new(), |advice| format!("; {advice}"));
         format!("{place}: the cgroup `{pattern}` matches nothing yet{advice}")
     };
-    unmatched.map(warn).collect()
+    let mut warnings: Vec<String> = unmatched.by_ref().take(MOST).map(warn).collect();
+    warnings.extend(
+        Some(unmatched.count())
+            .filter(|rest| *rest > 0)
+            .map(|rest| format!("{rest} more cgroup patterns match nothing")),
+    );
+    warnings
 }
 
 /// One for each such pattern, with where it is used.

@@ -19,6 +19,8 @@ fn the_guardian_restores_for_a_daemon_that_is_stopped_or_killed() {
     let daemon = Daemon::with_config(&config(1.0, 512, ""));
     wait_until("a guardian to kill", || sh("pkill -KILL -x tt-guardian -r S,R").code == Some(0));
     wait_until("another guardian", || daemon.log().contains("started another"));
+    sh("rm -r /run/trimtab/journal").ok();
+    wait_until("the journal to be written again", || std::path::Path::new(JOURNAL).exists());
     for signal in [Signal::STOP, Signal::KILL] {
         let mut member = a.allocator("300");
         app.await_shrunk();
@@ -55,9 +57,13 @@ fn a_torn_journal_is_undone_by_restore_or_by_the_next_start() {
         assert!(a.cpu_limit() <= 0.1);
         if by_restart {
             Daemon::with_config("").stop();
+            sh(&format!("rm {JOURNAL}.damaged")).ok();
         } else {
-            let restored: Value = sh(&format!("rm {CONFIG} && trimtab restore --json")).json();
-            assert_eq!(restored["settings"], 3);
+            sh(&format!("rm {CONFIG} && trimtab restore"))
+                .refused("put back: 3")
+                .refused("shop/b/cpu.max");
+            sh("trimtab restore").refused("cut short");
+            sh(&format!("rm {JOURNAL} && trimtab restore")).ok();
         }
         assert_eq!(
             [a.get("cpu.max"), a.get("memory.high"), b.get("cpu.max")],

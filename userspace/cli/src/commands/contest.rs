@@ -12,11 +12,12 @@ use serde_json::{Value, json};
 use trimtab_daemon::Status;
 use trimtab_machinery::probe;
 use trimtab_subsystem::Home;
+use trimtab_subsystem::choice::KERNEL;
 use trimtab_subsystem::control::{self, Request};
 use trimtab_subsystem::text::Table;
 use trimtab_subsystem_sched::{SchedStatus, Scheduling};
 
-const BASELINE: &str = "kernel";
+use crate::measure::statistics::reach;
 
 /// A daemon of our own, which cannot outlive us.
 struct Attached(Child);
@@ -89,21 +90,7 @@ impl Summary {
             let other = baseline.stddev.powi(2);
             let freedom = (n - 1.0) * (variance + other).powi(2)
                 / (variance.powi(2) + other.powi(2)).max(f64::MIN_POSITIVE);
-            // Student's t at 97.5%, with the degrees of freedom rounded down.
-            let table = [
-                (30.0, 2.04),
-                (15.0, 2.13),
-                (10.0, 2.23),
-                (8.0, 2.31),
-                (6.0, 2.45),
-                (5.0, 2.57),
-                (4.0, 2.78),
-                (3.0, 3.18),
-                (2.0, 4.30),
-            ];
-            let t =
-                table.into_iter().find(|(least, _)| freedom >= *least).map_or(12.71, |(_, t)| t);
-            100.0 * t * ((variance + other) / n).sqrt() / baseline.mean.abs()
+            100.0 * reach(0.95, freedom) * ((variance + other) / n).sqrt() / baseline.mean.abs()
         };
         let change_percent =
             baseline.map(|baseline| 100.0 * (mean - baseline.mean) / baseline.mean.abs());
@@ -133,15 +120,15 @@ pub fn run(
     policies: &[String],
     rounds: u32,
     titles: &[&str],
-    measure: impl Fn() -> Result<Vec<f64>>,
+    mut measure: impl FnMut() -> Result<Vec<f64>>,
 ) -> Result<(Value, String)> {
     trimtab_daemon::doctor::require(Scheduling::NAME)?;
     ensure!(
         probe::attached_scheduler().is_none(),
-        "Trimtab is running, and the comparison needs the kernel's scheduler too; stop it first"
+        "Trimtab is running, and the comparison needs the kernel's scheduler too; stop it first, or use `trimtab trial`"
     );
     let names: Vec<&str> =
-        [BASELINE].into_iter().chain(policies.iter().map(String::as_str)).collect();
+        [KERNEL].into_iter().chain(policies.iter().map(String::as_str)).collect();
 
     let progress = ProgressBar::new(1 + u64::from(rounds) * names.len() as u64)
         .with_style(ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}")?);
@@ -168,7 +155,7 @@ pub fn run(
     for (column, title) in titles.iter().copied().enumerate() {
         let samples = |index: usize| runs[index].iter().map(|run| run[column]).collect();
         let baseline = Summary::new(samples(0), None);
-        let decimals = (3 - baseline.mean.abs().max(1e-6).log10().floor() as i32).max(0) as usize;
+        let decimals = super::decimals(baseline.mean);
         for (index, name) in names.iter().enumerate() {
             let summary = Summary::new(samples(index), (index > 0).then_some(&baseline));
             table.row([

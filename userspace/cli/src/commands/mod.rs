@@ -1,5 +1,7 @@
 //! The subcommands of `trimtab`. The short ones are here.
 
+mod advise;
+mod check;
 mod compare;
 mod contest;
 mod exercises;
@@ -7,24 +9,29 @@ mod loader;
 mod new_policy;
 mod predict;
 mod record;
+mod reload;
 mod self_test;
-mod sudo;
+pub mod sudo;
 mod top;
+mod trace;
+mod trial;
+mod why;
 
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Subcommand};
 use serde_json::json;
-use trimtab_machinery::cgroups::Cgroup;
-use trimtab_policy::{Param, Span};
+use trimtab_policy::Param;
 
 use crate::args::{self, Cli, Command, Run};
 use trimtab_daemon::Status;
-use trimtab_daemon::{Catalogue, Config, DEFAULT, Daemon, SUBSYSTEMS, Source, Visitor, doctor};
-use trimtab_subsystem::choice::Choice;
-use trimtab_subsystem::control::{self, Note, Request};
-use trimtab_subsystem::text::{self, Table, plain, report};
+use trimtab_daemon::{Catalogue, DEFAULT, Daemon, SUBSYSTEMS, Source, Visitor, doctor};
+use trimtab_subsystem::choice::{Choice, Setting};
+use trimtab_subsystem::control::{self, Request};
+use trimtab_subsystem::text::{Table, plain, report};
 use trimtab_subsystem::{Home, Mode, Policies};
 
 /// Runs the command if it is a subsystem's own.
@@ -68,16 +75,24 @@ pub fn run(matches: &ArgMatches, catalogue: Catalogue) -> Result<()> {
             let old: Choice =
                 control::ask(&Request::Swap { subsystem: swapped, enclave, choice: chosen })?;
             let said = format!("{} replaces {}", choice.policy, old.policy);
-            report_change(json, json!({ "from": old, "to": choice }), &said, Some(&subsystem))
+            report_change(
+                json,
+                json!({ "from": old, "to": choice }),
+                &said,
+                Some(&subsystem),
+                Vec::new(),
+            )
         }
-        Command::Reload => control::ask::<()>(&Request::Reload)
-            .and_then(|()| report_change(json, json!({ "reloaded": true }), "reloaded", None)),
-        Command::Check { file, live } => check(&file, live, json, catalogue),
+        Command::Reload { dry_run } => reload::run(dry_run, json),
+        Command::Check { file, live } => check::run(&file, live, json, catalogue),
         Command::Doctor { self_test: false } => doctor(json),
         Command::Doctor { self_test: true } => self_test::run(json, catalogue),
         Command::Policies => policies(json, catalogue),
-        Command::Top { interval, once } => top::run(interval, once, json),
-        Command::Why { cgroup } => why(cgroup, json),
+        Command::Top { interval, once, sort } => top::run(interval, once, sort, json),
+        Command::Why { what } => why::run(&what, json),
+        Command::Advise { duration } => advise::run(duration, json, catalogue),
+        Command::Trial(args) => trial::run(&args, json, catalogue),
+        Command::Trace { file, duration } => trace::run(&file, duration, json),
         Command::Record(args) if args.tasks => record::record_tasks(&args, json),
         Command::Record(args) => record::record(&args, json),
         Command::Replay(args) => record::replay(&args, json, catalogue),
@@ -100,17 +115,46 @@ pub fn run(matches: &ArgMatches, catalogue: Catalogue) -> Result<()> {
     }
 }
 
-/// Says what a swap or a reload has done, and warns of what it names that matches nothing.
+/// Set once the user has asked the command to end.
+fn interruption() -> Result<Arc<AtomicBool>> {
+    let stop = Arc::new(AtomicBool::new(false));
+    for signal in signal_hook::consts::TERM_SIGNALS {
+        signal_hook::flag::register(*signal, Arc::clone(&stop))?;
+    }
+    Ok(stop)
+}
+
+/// A policy with any parameters in the same word. The path of a program may have spaces.
+fn policy_in(word: &str) -> Result<Choice> {
+    let words: Vec<&str> =
+        if Path::new(word).is_file() { vec![word] } else { word.split_whitespace().collect() };
+    let settings =
+        words.iter().skip(1).map(|word| word.parse().map_err(|cause| anyhow!("{word}: {cause}")));
+    Choice::new(words.first().unwrap_or(&""), &settings.collect::<Result<Vec<Setting>>>()?)
+}
+
+/// How many decimals give a number four figures.
+fn decimals(number: f64) -> usize {
+    (3 - number.abs().max(1e-6).log10().floor() as i32).max(0) as usize
+}
+
+fn warn(warnings: &[impl AsRef<str>]) {
+    warnings.iter().for_each(|warning| eprintln!("warning: {}", plain(warning.as_ref())));
+}
+
+/// Says what a swap or a reload has done, and warns of harm and of what it names that matches nothing.
 fn report_change(
     json: bool,
     mut value: serde_json::Value,
     said: &str,
     subsystem: Option<&str>,
+    harms: Vec<String>,
 ) -> Result<()> {
     // The change is made, whether or not the daemon answers again.
     let mut warnings = control::ask::<Status>(&Request::Status).unwrap_or_default().warnings;
     warnings.retain(|warning| warning.starts_with(subsystem.unwrap_or_default()));
-    warnings.iter().for_each(|warning| eprintln!("warning: {}", plain(warning)));
+    let warnings = [harms, warnings].concat();
+    warn(&warnings);
     value["warnings"] = warnings.into();
     report(json, &value, || plain(said))
 }
@@ -128,30 +172,6 @@ fn status(json: bool) -> Result<()> {
     })?;
     ensure!(status.failures.is_empty(), "{}", status.failures.join("; "));
     Ok(())
-}
-
-fn check(file: &Path, live: bool, json: bool, catalogue: Catalogue) -> Result<()> {
-    let config = Config::read(file, catalogue)?;
-    let (mut value, mut normal) = (serde_json::to_value(&config)?, toml::to_string(&config)?);
-    if live {
-        let (root, mut matches) = (Cgroup::root()?, Vec::new());
-        for (place, pattern) in config.patterns()? {
-            let mut paths: Vec<String> = root
-                .matching(&pattern)
-                .into_iter()
-                .map(|cgroup| format!("/{}", cgroup.path))
-                .collect();
-            paths.sort();
-            normal += &format!(
-                "\n# {place}: {pattern} matches{}\n",
-                if paths.is_empty() { " nothing yet" } else { "" }
-            );
-            normal.extend(paths.iter().map(|path| format!("#   {}\n", plain(path))));
-            matches.push(json!({ "used_by": place, "pattern": pattern, "cgroups": paths }));
-        }
-        value["matches"] = matches.into();
-    }
-    report(json, &value, || normal.lines().map(|line| plain(line) + "\n").collect())
 }
 
 fn doctor(json: bool) -> Result<()> {
@@ -224,28 +244,6 @@ fn policies(json: bool, catalogue: Catalogue) -> Result<()> {
         )
     };
     report(json, &listings, || listings.iter().map(describe).collect())
-}
-
-fn why(cgroup: String, json: bool) -> Result<()> {
-    let notes: Vec<Note> = control::ask(&Request::Why { cgroup })?;
-    report(json, &notes, || {
-        let describe = |note: &Note| {
-            let age = note
-                .age_ns
-                .map_or(String::new(), |age| format!(" ({} ago)", text::rough(Span(age))));
-            format!(
-                "{}: {}{age}\n    why: {}\n",
-                note.subsystem,
-                plain(&note.decision),
-                plain(&note.reason)
-            )
-        };
-        if notes.is_empty() {
-            "every subsystem is off".to_owned()
-        } else {
-            notes.iter().map(describe).collect()
-        }
-    })
 }
 
 fn generate(folder: &Path) -> Result<()> {

@@ -29,7 +29,7 @@ const MAX_LENGTH: Span = Span::secs(3600);
 /// How often a recording of tasks is taken from its ring.
 const DRAIN_INTERVAL: Span = Span::millis(50);
 
-fn create(path: &Path) -> Result<File> {
+pub fn create(path: &Path) -> Result<File> {
     let file = File::create_new(path).with_context(|| format!("cannot make {}", path.display()))?;
     if let Some((user, group)) = super::sudo::invoking_user() {
         // The file is of as much use if it stays root's.
@@ -40,10 +40,7 @@ fn create(path: &Path) -> Result<File> {
 
 pub fn record_tasks(args: &Record, json: bool) -> Result<()> {
     ensure!(args.subsystem == DEFAULT, "--tasks is for {DEFAULT}; leave --subsystem out");
-    let (name, stopped) = (args.file.display(), Arc::new(AtomicBool::new(false)));
-    for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register(signal, Arc::clone(&stopped))?;
-    }
+    let (name, stopped) = (args.file.display(), super::interruption()?);
     let status = control::ask::<Status>(&Request::Status).ok();
     let policy =
         status.as_ref().and_then(|status| Some(status.of::<Scheduling>()?.top.policy.clone()));

@@ -72,7 +72,9 @@ impl Follower {
             if event.events().contains(ReadFlags::QUEUE_OVERFLOW) {
                 folders.values().flatten().for_each(|(signal, _)| signal.raise());
             }
-            let Some(name) = event.file_name().map(|name| name.to_string_lossy()) else { continue };
+            let Some(name) = event.file_name().map(|name| super::spell(name.to_bytes())) else {
+                continue;
+            };
             for (signal, levels) in folders.get(&event.wd()).into_iter().flatten() {
                 let matches = |level: &String| Pattern::level_matches(level, &name);
                 if !signal.stale.load(SeqCst) && levels.iter().any(matches) {

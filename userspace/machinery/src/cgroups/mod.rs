@@ -1,15 +1,17 @@
 //! The cgroup v2 tree. It is written only through a journal.
 
 mod follower;
+mod names;
 mod paths;
 mod watch;
 
 use std::fs;
 use std::os::unix::fs::{DirEntryExt, MetadataExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use trimtab_policy::Pattern;
 
+pub use names::spell;
 pub use paths::Paths;
 pub use watch::Watch;
 
@@ -24,7 +26,7 @@ const CGROUP2_MAGIC: u64 = 0x6367_7270;
 /// A cgroup at the moment that it was listed.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Cgroup {
-    /// From the root, with no slash at either end. Bytes that are not UTF-8 are replaced.
+    /// From the root, with no slash at either end. Bytes that are not UTF-8 are [`spell`]ed.
     pub path: String,
     /// Its folder's inode number, which is what BPF knows it by.
     pub id: u64,
@@ -56,8 +58,12 @@ impl Cgroup {
 
     /// The path of a process's cgroup. `process` is its id, or `self`.
     pub fn path_of(process: &str) -> Option<String> {
-        let lines = fs::read(format!("/proc/{process}/cgroup")).ok()?;
-        String::from_utf8_lossy(&lines)
+        Self::path_in(&Path::new("/proc").join(process))
+    }
+
+    /// The same, by the process's folder in /proc.
+    pub fn path_in(process: &Path) -> Option<String> {
+        spell(&fs::read(process.join("cgroup")).ok()?)
             .lines()
             .find_map(|line| line.strip_prefix("0::/"))
             .map(str::to_owned)
@@ -68,6 +74,18 @@ impl Cgroup {
         Some(field(&self.read("cpu.stat")?, "usage_usec"))
     }
 
+    /// The memory that it and its descendants have, in bytes.
+    pub fn memory(&self) -> Option<u64> {
+        self.read("memory.current")?.trim().parse().ok()
+    }
+
+    /// Those that are inside no other, in order.
+    pub fn outermost(mut all: Vec<Self>) -> Vec<Self> {
+        all.sort_by(|a, b| a.path.split('/').cmp(b.path.split('/')));
+        all.dedup_by(|later, earlier| earlier.holds(&later.path));
+        all
+    }
+
     /// Its children.
     pub fn children(&self) -> impl Iterator<Item = Self> + use<> {
         let parent = self.path.clone();
@@ -75,7 +93,8 @@ impl Cgroup {
         entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(
             move |entry| {
                 let separator = if parent.is_empty() { "" } else { "/" };
-                let path = format!("{parent}{separator}{}", entry.file_name().to_string_lossy());
+                let path =
+                    format!("{parent}{separator}{}", spell(entry.file_name().as_encoded_bytes()));
                 Self { path, id: entry.ino(), folder: entry.path() }
             },
         )
@@ -83,7 +102,10 @@ impl Cgroup {
 
     /// The one at this path below it.
     pub fn child(&self, name: &str) -> Option<Self> {
-        let folder = self.folder.join(name);
+        let mut folder = self.folder.join(name);
+        if name.contains("\\x{") && !folder.exists() {
+            folder = self.folder.join(names::unspell(name));
+        }
         let id = fs::metadata(&folder).ok().filter(fs::Metadata::is_dir)?.ino();
         Some(Self {
             path: format!("{}/{name}", self.path).trim_start_matches('/').to_owned(),
@@ -164,6 +186,19 @@ impl Cgroup {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn names_that_are_not_text_are_told_apart_and_found_again() {
+        let folder = tempfile::tempdir().unwrap();
+        for name in [&b"caf\xe8"[..], b"caf\xe9", br"a\x2db\x{2f}"] {
+            let name: &std::ffi::OsStr = std::os::unix::ffi::OsStrExt::from_bytes(name);
+            fs::create_dir(folder.path().join(name)).unwrap();
+        }
+        let root = Cgroup::root_at(folder.path().into());
+        let all = Cgroup::outermost(root.children().collect());
+        assert!(all.iter().map(|it| &it.path).eq([r"a\x2db\x{2f}", r"caf\x{e8}", r"caf\x{e9}"]));
+        assert!(all.iter().all(|it| root.matching(&it.path.parse().unwrap()) == [it.clone()]));
+    }
 
     #[test]
     fn patterns_expand_to_folders_only() {

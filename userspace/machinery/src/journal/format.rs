@@ -2,7 +2,7 @@
 //!
 //! The first line is the [`Header`]. Each later one is a whole [`Record`] and replaces any earlier
 //! one for the same file, so a damaged line costs only itself. A line is written before the change
-//! that it describes, so one that is cut short describes a change that was never made.
+//! that it describes.
 
 use std::collections::HashMap;
 use std::ffi::OsString;
@@ -125,20 +125,27 @@ fn parse<T: DeserializeOwned>(line: &[u8]) -> Option<T> {
 pub struct Contents {
     pub header: Option<Header>,
     pub records: Vec<Record>,
-    /// A whole line is unreadable, so what the rest say of our latest values may be out of date.
-    pub damaged: bool,
+    /// The lines that are unreadable or cut short. With any, what the rest say may be out of date.
+    pub damage: Vec<Vec<u8>>,
 }
 
 pub fn read(bytes: &[u8]) -> Contents {
-    let mut lines = bytes.split_inclusive(|byte| *byte == b'\n');
-    let header = lines.next().and_then(parse);
-    let (mut latest, mut damaged) = (HashMap::new(), false);
+    let mut lines = bytes.split_inclusive(|byte| *byte == b'\n').peekable();
+    let header = lines.peek().copied().and_then(parse);
+    lines.next_if(|_| header.is_some());
+    let (mut latest, mut damage) =
+        (HashMap::new(), Vec::from_iter(bytes.is_empty().then(Vec::new)));
     for line in lines {
         match parse::<Record>(line) {
             Some(record) => _ = latest.insert(record.setting.clone(), record),
-            None => damaged |= line.ends_with(b"\n"),
+            None => damage.push(line.to_vec()),
         }
     }
     let records = latest.into_values().filter(|record| !record.ours.is_empty()).collect();
-    Contents { header, records, damaged }
+    Contents { header, records, damage }
+}
+
+/// The file that a damaged line seems to be of.
+pub fn legible_path(line: &[u8]) -> Option<String> {
+    Some(String::from_utf8_lossy(line).split_once(r#""path":""#)?.1.split('"').next()?.to_owned())
 }

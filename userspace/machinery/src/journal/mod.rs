@@ -6,14 +6,15 @@
 mod custody;
 mod format;
 mod guardian;
+mod recovery;
 
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use trimtab_policy::Time;
+use trimtab_policy::{Span, Time};
 
 pub use custody::Custody;
 pub use format::Part;
@@ -21,15 +22,17 @@ pub use format::Setting;
 use format::{Header, Record, VERSION};
 use guardian::Guardian;
 pub use guardian::guard;
+use recovery::{Whose, recover};
+pub use recovery::{inherit, restore};
 
-use crate::{Doing, Error, Result, qdisc};
+use crate::{Doing, Result, qdisc};
 
 /// Where the journals are.
 pub const FOLDER: &str = "/run/trimtab/journal";
 /// A journal is written anew once it has this many lines more than twice its records.
 const SPARE_LINES: usize = 1000;
-/// Several times what the most members with long paths come to.
-const MAX_BYTES: u64 = 256 << 20;
+/// How often a journal looks whether its file is still there.
+const LOOK: Span = Span::millis(200);
 
 fn boot_id() -> String {
     fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
@@ -129,56 +132,6 @@ fn undo_all(mut records: Vec<Record>, damaged: bool) -> Result<usize> {
     result.map(|()| count)
 }
 
-#[derive(Clone, Copy)]
-enum Whose {
-    /// Only this daemon's journal, which it goes on using if it comes back.
-    Hung(u64),
-    /// Only this daemon's.
-    Dead(u64),
-    Any,
-}
-
-/// Undoes a journal that its daemon cannot, and says how many settings that changed.
-fn recover(path: &Path, whose: Whose) -> Result<usize> {
-    let what = format!("read the journal {}", path.display());
-    // A guardian and the next daemon may both be here.
-    let turn = File::open(path.parent().unwrap_or(path)).doing(&what)?;
-    turn.lock().doing(&what)?;
-    if path.metadata().is_ok_and(|file| file.len() > MAX_BYTES) {
-        return Err("it is over the limit of 256 MiB, so it is no journal; remove it").doing(&what);
-    }
-    let contents = match fs::read(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(0),
-        bytes => format::read(&bytes.doing(&what)?),
-    };
-    let records = match (contents.header, whose) {
-        (Some(Header { version, .. }), _) if version != VERSION => {
-            return Err(Error(format!(
-                "cannot {what}: it has version {version} and this Trimtab has {VERSION}; run the newer Trimtab's `trimtab restore`"
-            )));
-        }
-        (Some(header), Whose::Hung(owner) | Whose::Dead(owner)) if header.owner != owner => {
-            return Ok(0);
-        }
-        (Some(header), _) if header.boot != boot_id() => Vec::new(),
-        _ => contents.records,
-    };
-    let count = undo_all(records, contents.damaged)?;
-    if !matches!(whose, Whose::Hung(_)) {
-        fs::remove_file(path).doing(&what)?;
-    }
-    Ok(count)
-}
-
-/// Undoes every journal that a dead daemon left. The caller holds the daemon's lock.
-pub fn restore() -> Result<usize> {
-    let paths = fs::read_dir(FOLDER).into_iter().flatten().flatten().map(|entry| entry.path());
-    let (drafts, journals): (Vec<_>, Vec<_>) = paths.partition(|path| path.extension().is_some());
-    drafts.iter().for_each(|draft| _ = fs::remove_file(draft));
-    let results: Vec<_> = journals.iter().map(|path| recover(path, Whose::Any)).collect();
-    results.into_iter().sum()
-}
-
 /// Dropping it restores everything.
 pub struct Journal {
     path: PathBuf,
@@ -188,6 +141,7 @@ pub struct Journal {
     lines: usize,
     order: u64,
     guardian: Option<Guardian>,
+    look_at: Time,
 }
 
 impl Journal {
@@ -202,26 +156,40 @@ impl Journal {
     fn create(path: PathBuf) -> Result<Self> {
         let what = format!("write the journal {}", path.display());
         path.parent().map(fs::create_dir_all).transpose().doing(&what)?;
-        recover(&path, Whose::Any)?;
+        recover(&path, Whose::Inherited)?;
         let header = Header { version: VERSION, boot: boot_id(), owner: crate::now().0 };
-        let file = Self::replace(&path, &format::line(&header)).doing(&what)?;
-        Ok(Self { path, header, file, records: HashMap::new(), lines: 0, order: 0, guardian: None })
+        let file = Self::replace(&path, format::line(&header)).doing(&what)?;
+        Ok(Self {
+            path,
+            header,
+            file,
+            records: HashMap::new(),
+            lines: 0,
+            order: 0,
+            guardian: None,
+            look_at: Time(0),
+        })
     }
 
-    fn replace(path: &Path, text: &str) -> io::Result<File> {
+    fn replace(path: &Path, text: impl AsRef<[u8]>) -> io::Result<File> {
         let draft = path.with_extension("new");
         let mut file =
             File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-        let replaced = file.write_all(text.as_bytes()).and_then(|()| fs::rename(&draft, path));
+        let replaced = file.write_all(text.as_ref()).and_then(|()| fs::rename(&draft, path));
         replaced.map(|()| file).inspect_err(|_| _ = fs::remove_file(&draft))
+    }
+
+    fn rewrite(&mut self, last: Option<&Record>) -> io::Result<()> {
+        let lines = self.records.values().chain(last).map(format::line);
+        let text: String = [format::line(&self.header)].into_iter().chain(lines).collect();
+        self.path.parent().map(fs::create_dir_all).transpose()?;
+        (self.file, self.lines) = (Self::replace(&self.path, text)?, self.records.len());
+        Ok(())
     }
 
     fn append(&mut self, record: &Record) -> Result<()> {
         let written = if self.lines > 2 * self.records.len() + SPARE_LINES {
-            let lines = self.records.values().chain([record]).map(format::line);
-            let text: String = [format::line(&self.header)].into_iter().chain(lines).collect();
-            Self::replace(&self.path, &text)
-                .map(|file| (self.file, self.lines) = (file, self.records.len()))
+            self.rewrite(Some(record))
         } else {
             self.file.write_all(format::line(record).as_bytes())
         };
@@ -271,6 +239,16 @@ impl Journal {
 
     /// Call this at least twice a second, or the guardian takes the daemon for hung.
     pub fn beat(&mut self, now: Time) -> Result<()> {
+        if self.look_at <= now {
+            self.look_at = now + LOOK;
+            if format::inode(&self.path) != self.file.metadata().ok().map(|file| file.ino()) {
+                tracing::warn!(
+                    "the journal {} has been removed; writing it again",
+                    self.path.display()
+                );
+                self.rewrite(None).doing(&format!("write the journal {}", self.path.display()))?;
+            }
+        }
         self.guardian
             .as_mut()
             .map_or(Ok(()), |guardian| guardian.beat(now))

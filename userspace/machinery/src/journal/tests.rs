@@ -93,7 +93,7 @@ fn every_line_of_the_releases_journals_is_read_whole() {
         let text =
             fs::read_to_string(format!("../../tests/released/dabb856/journals/{name}")).unwrap();
         let contents = format::read(text.as_bytes());
-        assert!(!contents.damaged && contents.records.len() >= 2, "{name}");
+        assert!(contents.damage.is_empty() && contents.records.len() >= 2, "{name}");
         let mut lines = text.split_inclusive('\n');
         assert_eq!(format::line(&contents.header.unwrap()), lines.next().unwrap());
         for line in lines.filter(|line| !line.contains("\"ours\":[]")) {
@@ -110,6 +110,35 @@ fn a_file_past_the_limit_is_refused_unread() {
     assert!(recover(&path, Whose::Any).unwrap_err().to_string().contains("256 MiB"));
 }
 
+#[test]
+fn a_damaged_line_is_named_until_someone_has_seen_to_it() {
+    let mut host = Host::new();
+    let [whole, lost] = [b"a", b"b"].map(|name| host.cgroup(name, "max"));
+    [&whole, &lost].iter().for_each(|setting| host.set(setting, "5"));
+    let (_folder, path) = host.crash();
+    fs::write(&path, fs::read_to_string(&path).unwrap().replace("\"order\":2", "\"order\":3"))
+        .unwrap();
+    for value in ["max", "77"] {
+        let error = recover(&path, Whose::Any).unwrap_err().to_string();
+        assert!(error.contains("b/cpu.max") && !error.contains("a/cpu.max"), "{error}");
+        assert_eq!(whole.read().unwrap(), value);
+        whole.write("77", false).unwrap();
+    }
+    drop(Journal::create(path.clone()).unwrap());
+    assert!(fs::read_to_string(path.with_extension("damaged")).unwrap().contains("b/cpu.max"));
+}
+
+#[test]
+fn a_journal_that_is_removed_is_written_again() {
+    let mut host = Host::new();
+    let setting = host.cgroup(b"a", "max");
+    host.set(&setting, "5");
+    fs::remove_dir_all(host.folder.path().join("journal")).unwrap();
+    host.journal.beat(crate::now() + LOOK).unwrap();
+    let (_folder, path) = host.crash();
+    assert_eq!(recover(&path, Whose::Any).unwrap(), 1);
+}
+
 proptest! {
     #[test]
     fn lines_of_nonsense_with_true_checksums_lose_nothing(
@@ -122,7 +151,7 @@ proptest! {
         let seal = |line: &String| format!("{:08x} {line}\n", crc32fast::hash(line.as_bytes()));
         let text = fs::read_to_string(&path).unwrap() + &noise.iter().map(seal).collect::<String>();
         fs::write(&path, text).unwrap();
-        recover(&path, Whose::Any).unwrap();
+        recover(&path, Whose::Inherited).unwrap();
         prop_assert_eq!(setting.read().unwrap(), "max");
     }
 
@@ -135,7 +164,7 @@ proptest! {
         let (_folder, path) = host.crash();
         let bytes = fs::read(&path).unwrap();
         fs::write(&path, &bytes[..bytes.len() - cut]).unwrap();
-        recover(&path, Whose::Any).unwrap();
+        prop_assert!(recover(&path, Whose::Any).is_err() && path.exists());
         prop_assert_eq!(setting.read().unwrap(), "max");
     }
 
@@ -149,7 +178,7 @@ proptest! {
         let at = at % (bytes.len() - 1);
         bytes[at] ^= flip;
         fs::write(&path, bytes).unwrap();
-        recover(&path, Whose::Any).unwrap();
+        prop_assert!(recover(&path, Whose::Any).is_err() && path.exists());
         prop_assert_eq!(setting.read().unwrap(), "max");
     }
 }

@@ -1,5 +1,6 @@
 //! The `[limits]` section.
 
+use std::collections::HashMap;
 use std::fmt::Display;
 use std::path::Path;
 
@@ -12,6 +13,7 @@ use trimtab_policy::{Bytes, Cpus, Entry, Pattern, Patterns};
 use trimtab_subsystem::Section;
 use trimtab_subsystem::choice::{Choice, WrittenParams};
 use trimtab_subsystem::config::{Mistake, check_name, within};
+use trimtab_subsystem::foresight::Ceiling;
 
 const MAX_APPS: usize = 1024;
 const CPUS: std::ops::RangeInclusive<Cpus> = Cpus::millis(10)..=Cpus::millis(100_000_000);
@@ -26,6 +28,29 @@ pub struct Config {
 }
 
 impl Config {
+    pub fn ceilings(&self) -> Vec<Ceiling> {
+        let mut all = Vec::new();
+        for App { name, cgroups, cpu, memory, bounds } in self.apps.iter().cloned() {
+            all.push(Ceiling {
+                what: format!("the budget of the app {name}"),
+                cgroups,
+                each: false,
+                cpu,
+                memory,
+            });
+            all.extend(bounds.into_iter().map(
+                |Bounds { cgroups, cpu_ceiling: cpu, memory_ceiling: memory, .. }| Ceiling {
+                    what: format!("the ceiling in the app {name}"),
+                    cgroups,
+                    each: true,
+                    cpu,
+                    memory,
+                },
+            ));
+        }
+        all
+    }
+
     /// Every cgroup pattern, with where it is used.
     pub fn patterns(&self) -> Vec<(String, Pattern)> {
         let lists = self.apps.iter().flat_map(|app| {
@@ -110,7 +135,8 @@ fn check_pair<T: Copy + Ord + Default + Display>(
 }
 
 impl WrittenApp {
-    fn check(self, earlier: &[App]) -> Result<App, Mistake> {
+    /// `owners` has the index of the earlier app of each pattern.
+    fn check(self, earlier: &[App], owners: &HashMap<Pattern, usize>) -> Result<App, Mistake> {
         let (name, cgroups) = (self.name.get_ref(), self.cgroups.get_ref());
         check_name(&self.name, "an app")?;
         if earlier.len() == MAX_APPS {
@@ -125,16 +151,16 @@ impl WrittenApp {
                 "an app needs at least one cgroup, and the root cannot be limited",
             ));
         }
-        for other in earlier {
-            if other.name == *name {
-                return Err(Mistake::at(&self.name, format!("another app is named `{name}`")));
-            }
-            if let Some(cgroup) = cgroups.0.iter().find(|cgroup| other.cgroups.0.contains(cgroup)) {
-                return Err(Mistake::at(
-                    &self.cgroups,
-                    format!("the app `{}` has the cgroup {cgroup} already", other.name),
-                ));
-            }
+        if earlier.iter().any(|other| other.name == *name) {
+            return Err(Mistake::at(&self.name, format!("another app is named `{name}`")));
+        }
+        if let Some((cgroup, other)) =
+            cgroups.0.iter().find_map(|cgroup| owners.get_key_value(cgroup))
+        {
+            return Err(Mistake::at(
+                &self.cgroups,
+                format!("the app `{}` has the cgroup {cgroup} already", earlier[*other].name),
+            ));
         }
         let (cpu, memory) = (within(self.cpu, CPUS)?, within(self.memory, BYTES)?);
         let check = |written: WrittenBounds| {
@@ -165,9 +191,11 @@ impl WrittenApp {
 impl Written {
     pub fn check(self, folder: &Path, catalogue: &[Entry<Limits>]) -> Result<Config, Mistake> {
         let choice = Choice::check(self.policy.as_ref(), &self.params, folder, catalogue)?;
-        let mut apps = Vec::new();
+        let (mut apps, mut owners) = (Vec::new(), HashMap::new());
         for app in self.app {
-            apps.push(app.check(&apps)?);
+            let app = app.check(&apps, &owners)?;
+            owners.extend(app.cgroups.0.iter().map(|pattern| (pattern.clone(), apps.len())));
+            apps.push(app);
         }
         Ok(Config { choice, apps })
     }

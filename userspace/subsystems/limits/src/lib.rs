@@ -13,9 +13,11 @@ use trimtab_machinery::Remark;
 use trimtab_machinery::cgroups::Cgroup;
 use trimtab_machinery::probe::{self, Check};
 use trimtab_machinery::station::Station;
-use trimtab_policy::{Pattern, Span};
+use trimtab_policy::limits::Event;
+use trimtab_policy::{Cpus, Pattern, Patterns, Span};
 use trimtab_subsystem::config::Mistake;
-use trimtab_subsystem::report::{PolicyStatus, halted};
+use trimtab_subsystem::foresight::Ceiling;
+use trimtab_subsystem::report::{Gauge, PolicyStatus, halted};
 use trimtab_subsystem::{Home, Mode, Policies};
 
 use config::{Config, Written};
@@ -67,6 +69,24 @@ impl Home for Limiting {
 
     fn patterns(config: &Config, _: Policies<Self>) -> Result<Vec<(String, Pattern)>> {
         Ok(config.patterns())
+    }
+
+    fn ceilings(config: &Config) -> Vec<Ceiling> {
+        config.ceilings()
+    }
+
+    fn app(config: &Config, name: &str) -> Option<Patterns> {
+        Some(config.apps.iter().find(|app| app.name == name)?.cgroups.clone())
+    }
+
+    fn gauge(event: &Event) -> Option<Gauge> {
+        match event {
+            Event::CpuLimit(member, cpus) => {
+                Some((member.0, "CPU limit", cpus.0 as f64 / Cpus::ONE.0 as f64))
+            }
+            Event::MemoryLimit(member, bytes) => Some((member.0, "memory limit", bytes.0 as f64)),
+            _ => None,
+        }
     }
 
     fn open(&mut self, mode: Mode) -> Result<Self::Mechanism> {

@@ -59,8 +59,7 @@ impl LimitsStatus {
 
 impl Report for LimitsStatus {
     fn summary(&self) -> String {
-        let mut facts = Table::default();
-        facts.row(["limits", &self.policy.headline()]);
+        let mut facts = self.policy.facts("limits");
         for app in &self.stats.apps {
             let share = |used: String, limit: String, budget: String, unit: &str| {
                 format!("; {unit} {used} used and {limit} granted of {budget}")

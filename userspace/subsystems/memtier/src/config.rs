@@ -10,7 +10,7 @@ use trimtab_policy::{Bytes, Entry, Pattern, Rate, Span};
 
 use trimtab_subsystem::Section;
 use trimtab_subsystem::choice::{Choice, WrittenParams};
-use trimtab_subsystem::config::{Mistake, within};
+use trimtab_subsystem::config::{Mistake, number, within};
 
 const MAX_TARGETS: usize = 256;
 
@@ -52,6 +52,7 @@ struct WrittenTarget {
     batch: Option<Spanned<Bytes>>,
     rate: Option<Spanned<Rate>>,
     max_refaults: Option<Spanned<Rate>>,
+    #[serde(default, deserialize_with = "number")]
     max_pressure: Option<Spanned<f64>>,
 }
 

@@ -66,8 +66,7 @@ impl MemtierStatus {
 
 impl Report for MemtierStatus {
     fn summary(&self) -> String {
-        let mut facts = Table::default();
-        facts.row(["memtier", &self.policy.headline()]);
+        let mut facts = self.policy.facts("memtier");
         for target in &self.stats.targets {
             let stays: String = (immovable(target).into_iter().filter(|(_, bytes)| *bytes > 0))
                 .map(|(why, bytes)| format!("; {} {why}, which cannot be demoted", size(bytes)))

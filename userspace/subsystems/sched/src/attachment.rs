@@ -197,7 +197,12 @@ impl Seats<Sched> for Attachment {
     fn standing(&self, seat: usize) -> Standing {
         let mut standing = Standing::default();
         standing.fallback = self.enclave(seat).is_some_and(|enclave| enclave.is_fallback());
+        standing.fallbacks = self.enclave(seat).map_or(0, |enclave| enclave.fallbacks());
         standing
+    }
+
+    fn ejections(&self) -> u64 {
+        self.history.borrow().ejections
     }
 
     fn gives_up_on(&self, seat: usize) -> bool {

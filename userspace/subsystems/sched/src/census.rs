@@ -1,16 +1,12 @@
 //! Which of a plan's names, users and ports nothing on this host answers to.
 
 use std::collections::HashSet;
-use std::fs::{self, File};
-use std::io::{BufRead, BufReader};
+use std::fs;
 use std::path::Path;
 
-use trimtab_machinery::procfs::{name_in, numbered};
+use trimtab_machinery::procfs::{name_in, numbered, sockets};
 use trimtab_policy::Pattern;
 use trimtab_policy::sched::{Name, Plan, Ports, User};
-
-/// The state of a TCP socket that listens, as /proc has it. Those come first in their file.
-const LISTENING: &str = "0A";
 
 /// The id of a user, as the host's name service has it.
 pub fn find_user(user: &User) -> Option<u32> {
@@ -37,20 +33,6 @@ enum Sought<'a> {
     Ports(Ports),
 }
 
-/// The ports that are served in a process's network namespace.
-fn ports_of(process: &Path) -> impl Iterator<Item = u16> {
-    ["tcp", "tcp6", "udp", "udp6"].into_iter().flat_map(move |kind| {
-        let file = File::open(process.join("net").join(kind)).into_iter();
-        let lines =
-            file.flat_map(|file| BufReader::new(file).lines().map_while(Result::ok)).skip(1);
-        lines.map_while(move |line| {
-            let fields: Vec<&str> = line.split_whitespace().take(4).collect();
-            let port = u16::from_str_radix(fields.get(1)?.rsplit_once(':')?.1, 16).ok()?;
-            (kind.starts_with("udp") || fields.get(3) == Some(&LISTENING)).then_some(port)
-        })
-    })
-}
-
 /// Crosses off what is found under /proc, and reads no further than it must.
 fn search<T>(proc: &Path, sought: &mut Vec<(T, Sought<'_>)>) {
     let mut namespaces = HashSet::new();
@@ -67,7 +49,7 @@ fn search<T>(proc: &Path, sought: &mut Vec<(T, Sought<'_>)>) {
         if sought.iter().any(|(_, it)| matches!(it, Sought::Ports(_)))
             && fs::read_link(process.join("ns/net")).is_ok_and(|it| namespaces.insert(it))
         {
-            for port in ports_of(&process) {
+            for port in sockets(&process).filter(|it| it.serves).map(|it| it.port) {
                 let has = |ports: &Ports| (ports.first..=ports.last).contains(&port);
                 sought.retain(|(_, it)| !matches!(it, Sought::Ports(it) if has(it)));
             }

@@ -8,15 +8,16 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 use trimtab_machinery::topology::Topology;
-use trimtab_policy::sched::{Cpu, Sched, wire};
-use trimtab_policy::{CpuSet, Entry, Pattern, Patterns, Span, Value};
+use trimtab_policy::sched::{Cpu, Plan, Sched, wire};
+use trimtab_policy::{CpuSet, Cpus, Entry, Pattern, Patterns, Span, Value};
 
 use crate::census;
 use crate::classes::{self, WrittenClasses, write_choice};
 use crate::rehearsal::{first_plan, try_out};
 use trimtab_subsystem::Section;
 use trimtab_subsystem::choice::{Choice, WrittenParams};
-use trimtab_subsystem::config::{Mistake, check_name, within};
+use trimtab_subsystem::config::{Mistake, check_name, number, within};
+use trimtab_subsystem::foresight::Ceiling;
 
 /// What stands for the top level where an enclave's name would.
 pub const TOP: &str = "top";
@@ -114,15 +115,33 @@ impl Config {
         each.collect()
     }
 
-    /// Those, and the policies'. Only a built-in policy's can be known.
-    pub fn patterns(&self, catalogue: &[Entry<Sched>]) -> Result<Vec<(String, Pattern)>> {
-        let mut found = self.enclave_patterns();
+    /// Each enclave's name and first plan. Only a built-in policy's can be known.
+    pub fn plans(&self, catalogue: &[Entry<Sched>]) -> Result<Vec<(&str, Plan)>> {
         let firsts = self.choices().into_iter().take(1 + self.enclaves.len());
-        for (name, choice) in firsts.filter(|(_, choice)| !choice.is_program()) {
-            let tried = try_out(choice, catalogue, &sample_machine())?;
-            found.extend(census::patterns(name, first_plan(&tried)?));
-        }
-        Ok(found)
+        let each = firsts.filter(|(_, choice)| !choice.is_program()).map(|(name, choice)| {
+            Ok((name, first_plan(&try_out(choice, catalogue, &sample_machine())?)?.clone()))
+        });
+        each.collect()
+    }
+
+    /// The patterns of the enclaves and of those plans.
+    pub fn patterns(&self, catalogue: &[Entry<Sched>]) -> Result<Vec<(String, Pattern)>> {
+        let plans = self.plans(catalogue)?;
+        Ok(self
+            .enclave_patterns()
+            .into_iter()
+            .chain(plans.iter().flat_map(|(name, plan)| census::patterns(name, plan)))
+            .collect())
+    }
+
+    pub fn ceilings(&self) -> Vec<Ceiling> {
+        let of = |it: &Enclave| Ceiling {
+            what: format!("the enclave {}", it.name),
+            cgroups: it.cgroups.clone(),
+            cpu: Some(Cpus::millis(1000 * it.cpus.iter().count() as u64)),
+            ..Ceiling::default()
+        };
+        self.enclaves.iter().map(of).collect()
     }
 }
 
@@ -167,6 +186,7 @@ pub struct Written {
     deadline: Option<Spanned<Span>>,
     max_wait: Option<Spanned<Span>>,
     lag: Option<Spanned<Span>>,
+    #[serde(default, deserialize_with = "number")]
     engines: Option<Spanned<usize>>,
     #[serde(default)]
     class: WrittenClasses,
@@ -185,6 +205,7 @@ struct WrittenEnclave {
     params: WrittenParams,
     #[serde(default)]
     class: WrittenClasses,
+    #[serde(default, deserialize_with = "number")]
     engines: Option<Spanned<usize>>,
     #[serde(default)]
     lend: bool,

@@ -11,6 +11,7 @@ mod rehearsal;
 mod report;
 
 use std::cell::RefCell;
+use std::collections::HashMap;
 use std::path::Path;
 use std::rc::Rc;
 
@@ -22,7 +23,8 @@ use trimtab_policy::sched::{Sched, wire::abi};
 use trimtab_policy::{CpuSet, Pattern};
 use trimtab_subsystem::choice::Choice;
 use trimtab_subsystem::config::Mistake;
-use trimtab_subsystem::report::PolicyStatus;
+use trimtab_subsystem::foresight::Ceiling;
+use trimtab_subsystem::report::{PolicyStatus, Throttling};
 use trimtab_subsystem::trial::Tried;
 use trimtab_subsystem::{Home, Mode, NoRequest, Policies, Section, control, unmatched};
 
@@ -79,6 +81,26 @@ impl Home for Scheduling {
             others.extend(census::unmatched(name, &plan, Path::new("/proc"), id_of));
         }
         [unmatched::cgroups(&patterns), others].concat()
+    }
+
+    fn would_not_match(config: &Config, policies: Policies<Self>) -> Vec<String> {
+        let plans = config.plans(policies).unwrap_or_default();
+        let others = plans.iter().flat_map(|(name, plan)| {
+            census::unmatched(name, plan, Path::new("/proc"), census::find_user)
+        });
+        unmatched::cgroups(&config.patterns(policies).unwrap_or_default())
+            .into_iter()
+            .chain(others)
+            .collect()
+    }
+
+    fn ceilings(config: &Config) -> Vec<Ceiling> {
+        config.ceilings()
+    }
+
+    fn throttling(attachment: &Attachment) -> HashMap<u64, Throttling> {
+        let groups = attachment.scheduler.iter().flat_map(mechanism::Scheduler::groups);
+        groups.map(|(id, it)| (id, [it.periods, it.throttled_periods, it.throttled_ns])).collect()
     }
 
     fn remove_leftovers() {

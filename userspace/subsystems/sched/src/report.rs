@@ -9,7 +9,7 @@ use trimtab_machinery::topology::Topology;
 use trimtab_policy::{CpuSet, Patterns, Span};
 use trimtab_subsystem::{Mode, Section};
 
-use trimtab_subsystem::report::{EngineKind, Pane, PolicyStatus, Report, counter_rates};
+use trimtab_subsystem::report::{EngineKind, Pane, PolicyStatus, Report, counter_rates, settings};
 use trimtab_subsystem::samples::{Sample, Samples};
 use trimtab_subsystem::text::{Table, rough};
 
@@ -169,8 +169,9 @@ impl SchedStatus {
                 .and_then(|(earlier, _)| earlier.parts().find(|other| other.name == part.name));
             for (index, class) in part.stats.classes.iter().enumerate() {
                 let before = before
-                    .map_or(Some(&nothing), |part| part.stats.classes.get(index))
-                    .unwrap_or(class);
+                    .and_then(|part| part.stats.classes.get(index))
+                    .filter(|it| it.name == class.name && it.dispatches <= class.dispatches)
+                    .unwrap_or(&nothing);
                 let (dispatches, ran) = (
                     class.dispatches.saturating_sub(before.dispatches),
                     class.run_ns.saturating_sub(before.run_ns),
@@ -202,9 +203,11 @@ impl Report for SchedStatus {
         let mut facts = Table::default();
         facts.row(["sched", &self.state_line()]);
         facts.row(["policy", &self.top.headline()]);
-        self.enclaves.iter().for_each(|enclave| {
-            facts.row([format!("enclave {}", enclave.name), enclave.headline()])
-        });
+        facts.fact("parameters", &settings(&self.top.params));
+        for enclave in &self.enclaves {
+            facts.row([format!("enclave {}", enclave.name), enclave.headline()]);
+            facts.fact("parameters", &settings(&enclave.params));
+        }
         let (counters, transactions) = (&self.counters, &self.top.stats.transactions);
         let by = format!(
             "{} by plan, {} by transaction, {} by fallback, {} rescued",

@@ -11,7 +11,7 @@ use trimtab_policy::{Bytes, Entry, Pattern, Rate, Span, did_you_mean};
 
 use trimtab_subsystem::Section;
 use trimtab_subsystem::choice::{Choice, WrittenParams};
-use trimtab_subsystem::config::{Mistake, check_name, within};
+use trimtab_subsystem::config::{Mistake, check_name, number, within};
 
 const CLASSES: [(&str, Class); 4] = [
     ("reserved", Class::Reserved),
@@ -60,8 +60,10 @@ type Maybe<T> = Option<Spanned<T>>;
 struct WrittenResource {
     device: Maybe<String>,
     interface: Maybe<String>,
+    #[serde(default, deserialize_with = "number")]
     iops: Maybe<u64>,
     rate: Maybe<Rate>,
+    #[serde(default, deserialize_with = "number")]
     write_iops: Maybe<u64>,
     write_rate: Maybe<Rate>,
 }
@@ -73,11 +75,14 @@ struct WrittenFlow {
     cgroup: Spanned<Pattern>,
     device: Maybe<String>,
     interface: Maybe<String>,
+    #[serde(default, deserialize_with = "number")]
     iops: Maybe<u64>,
     rate: Maybe<Rate>,
     class: Maybe<String>,
     size: Maybe<Bytes>,
+    #[serde(default, deserialize_with = "number")]
     reads: Maybe<u8>,
+    #[serde(default, deserialize_with = "number")]
     peak: Maybe<f64>,
     credit: Maybe<Span>,
 }
@@ -153,7 +158,8 @@ impl WrittenResource {
 impl WrittenFlow {
     fn class(&self) -> Result<Class, Mistake> {
         let Some(written) = &self.class else { return Ok(Class::Reserved) };
-        let found = CLASSES.iter().find(|(name, _)| name == written.get_ref());
+        let word = written.get_ref().trim().to_lowercase().replace(['_', ' '], "-");
+        let found = CLASSES.iter().find(|(name, _)| *name == word);
         found.map(|(_, class)| *class).ok_or_else(|| {
             let advice = did_you_mean(written.get_ref(), &CLASSES.map(|(name, _)| name));
             Mistake::at(written, format!("there is no class `{}`; {advice}", written.get_ref()))

@@ -13,15 +13,14 @@ use trimtab_machinery::Remark;
 use trimtab_machinery::cgroups::Cgroup;
 use trimtab_machinery::probe::{self, Check};
 use trimtab_machinery::station::Station;
-use trimtab_policy::Pattern;
+use trimtab_policy::{Pattern, Span};
 use trimtab_subsystem::NoRequest;
 use trimtab_subsystem::config::Mistake;
 use trimtab_subsystem::report::{PolicyStatus, halted};
 use trimtab_subsystem::{Home, Mode, Policies};
 
 use config::{Config, Written};
-use mechanism::Shaper;
-use mechanism::admit_all;
+use mechanism::{Promise, Shaper, admit_all};
 use report::ShapeStatus;
 
 fn io_controller() -> probe::Verdict {
@@ -59,6 +58,39 @@ impl Home for Shaping {
 
     fn patterns(config: &Config, _: Policies<Self>) -> Result<Vec<(String, Pattern)>> {
         Ok(config.flows.iter().map(|it| (format!("flow {}", it.name), it.cgroup.clone())).collect())
+    }
+
+    fn harms(station: &Self::Mechanism, next: &Config) -> Vec<String> {
+        let mut warnings = Vec::new();
+        for resource in station.look(|shaper, _| shaper.stats()).resources {
+            for mut stats in resource.flows {
+                let flow = next.flows.iter().find(|it| it.name == stats.name);
+                let before = (stats.promised_iops, stats.promised_rate);
+                let over;
+                (stats.promised_iops, stats.promised_rate, over) =
+                    match flow.and_then(|it| it.promise) {
+                        Some(Promise::Iops(iops)) => {
+                            (Some(iops), None, stats.achieved_iops / iops as f64)
+                        }
+                        Some(Promise::Rate(rate)) => {
+                            (None, Some(rate.0), stats.achieved_rate / rate.0 as f64)
+                        }
+                        None => continue,
+                    };
+                if over > 1.05 && before != (stats.promised_iops, stats.promised_rate) {
+                    let [has, gets] = stats.against_promise(resource.is_interface);
+                    warnings.push(format!(
+                        "the rate of the flow {} is {gets}, below the {has} in use",
+                        stats.name
+                    ));
+                }
+            }
+        }
+        warnings
+    }
+
+    fn delay(station: &Self::Mechanism, cgroups: &[Cgroup]) -> Span {
+        station.look(|shaper, _| shaper.delay(cgroups))
     }
 
     fn require(config: &Config, _: Mode, _: bool) -> Result<()> {

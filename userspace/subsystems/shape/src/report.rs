@@ -57,8 +57,7 @@ impl ShapeStatus {
 
 impl Report for ShapeStatus {
     fn summary(&self) -> String {
-        let mut facts = Table::default();
-        facts.row(["shape", &self.policy.headline()]);
+        let mut facts = self.policy.facts("shape");
         for resource in &self.stats.resources {
             facts.row([&resource.name, &load(resource)]);
             for flow in &resource.flows {

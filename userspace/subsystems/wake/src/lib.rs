@@ -12,10 +12,10 @@ use trimtab_machinery::Remark;
 use trimtab_machinery::cgroups::Cgroup;
 use trimtab_machinery::probe::{self, Check};
 use trimtab_machinery::station::Station;
-use trimtab_subsystem::NoRequest;
+use trimtab_policy::{Pattern, Patterns};
 use trimtab_subsystem::config::Mistake;
 use trimtab_subsystem::report::{PolicyStatus, halted};
-use trimtab_subsystem::{Home, Mode, Policies};
+use trimtab_subsystem::{Home, Mode, NoRequest, Policies, Section};
 
 use config::{Config, Written};
 use mechanism::Waker;
@@ -48,6 +48,26 @@ impl Home for Waking {
 
     fn check(written: Written, folder: &Path, policies: Policies<Self>) -> Result<Config, Mistake> {
         written.check(folder, policies)
+    }
+
+    fn patterns(config: &Config, _: Policies<Self>) -> Result<Vec<(String, Pattern)>> {
+        let params = &config.choice().params;
+        let each = ["cgroups", "handoff"].into_iter().flat_map(|key| {
+            let list = params.get(key).and_then(|value| value.clone().try_into::<Patterns>().ok());
+            list.unwrap_or_default()
+                .0
+                .into_iter()
+                .map(move |pattern| (format!("wake {key}"), pattern))
+        });
+        Ok(each.collect())
+    }
+
+    fn other_matches(config: &Config) -> Vec<(String, String, Vec<String>)> {
+        config
+            .irqs
+            .iter()
+            .map(|it| ("wake irqs".to_owned(), it.clone(), mechanism::interrupts_named(it)))
+            .collect()
     }
 
     fn remove_leftovers() {

@@ -66,8 +66,7 @@ impl WakeStatus {
 
 impl Report for WakeStatus {
     fn summary(&self) -> String {
-        let (mut facts, stats) = (Table::default(), &self.stats);
-        facts.row(["wake", &self.policy.headline()]);
+        let (mut facts, stats) = (self.policy.facts("wake"), &self.stats);
         let modules = stats.modules.join(", ");
         facts.row([
             "modules",

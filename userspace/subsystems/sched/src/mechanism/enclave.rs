@@ -80,6 +80,8 @@ pub(super) struct State {
     pub plans_refused: u64,
     pub verdicts: VecDeque<Verdict>,
     users: KnownUsers,
+    /// By index, what BPF had counted before the present classes came.
+    pub baseline: Vec<tt_class_stats>,
     /// The tracepoints that the plan needs.
     pub hooks: u32,
 }
@@ -202,6 +204,10 @@ impl Enclave {
             old.filter(|_| !reordered).map(|(old, _)| wire::moved_cpus(old, plan, &self.set));
         kernel.kick(&moved.unwrap_or(self.set));
         let since = old.filter(|_| !regrouped && !first).map_or(now, |(_, since)| *since);
+        let names = |plan: &Plan| plan.classes.iter().map(|it| it.name.clone()).collect::<Vec<_>>();
+        if first || old.is_none_or(|(old, _)| names(old) != names(plan)) {
+            state.baseline = super::stats::totals(self, plan.classes.len(), true);
+        }
         state.plan = Some((plan.clone(), since));
         let encoded = &whole.plan;
         state.hooks = encoded.hooks.into();

@@ -127,7 +127,7 @@ pub struct EnclaveStats {
     pub plans_refused: u64,
     /// Transactions.
     pub transactions: Transactions,
-    /// The classes. A class's figures carry over from the one that had its index in an earlier plan.
+    /// The classes, with their figures since the policy was briefed or last changed their names.
     pub classes: Vec<ClassStats>,
 }
 
@@ -190,6 +190,11 @@ impl EnclaveStats {
 }
 
 impl Enclave {
+    /// How often the built-in plan has taken over.
+    pub fn fallbacks(&self) -> u64 {
+        self.shared.kernel.enclaves.read(self.index).fallbacks
+    }
+
     /// Reads the counters, and the plan that BPF has in force.
     pub fn stats(&self) -> EnclaveStats {
         let (kernel, plan) = (&self.shared.kernel, self.in_force());
@@ -201,14 +206,20 @@ impl Enclave {
             run_ns: total.run_ns,
             waits: Waits::from_buckets(&total.waits),
         };
-        let totals = totals(self, plan.nr_classes as usize, true);
-        let classes = totals.into_iter().zip(&plan.classes).map(class).collect();
         let state = lock(&self.state);
+        let mut totals = totals(self, plan.nr_classes as usize, true);
+        for (total, before) in totals.iter_mut().zip(&state.baseline) {
+            total.dispatches -= before.dispatches;
+            total.wait_ns -= before.wait_ns;
+            total.run_ns -= before.run_ns;
+            total.waits.iter_mut().zip(before.waits).for_each(|(total, before)| *total -= before);
+        }
+        let classes = totals.into_iter().zip(&plan.classes).map(class).collect();
         let stalled = (self.is_fallback() && state.plan.is_some())
             .then(|| "the engine has not answered".to_owned());
         EnclaveStats {
             cpus: self.set,
-            fallbacks: kernel.enclaves.read(self.index).fallbacks,
+            fallbacks: self.fallbacks(),
             last_fallback: state.lapse.clone().or(stalled),
             briefings: state.briefings,
             plans: state.revision,

@@ -2,8 +2,8 @@
 
 use std::collections::VecDeque;
 
-use trimtab_policy::Span;
 use trimtab_policy::shape::{Allowance, Refusal};
+use trimtab_policy::{Span, Time};
 
 use super::admission::{Flow, Promise};
 use super::profile::Profile;
@@ -15,6 +15,7 @@ const TRICKLE: f64 = 0.002;
 const MEMORY: f64 = 0.75;
 /// What is achieved is averaged over this many ticks.
 const SHOWN_TICKS: usize = 10;
+const MINUTE: u64 = 60;
 
 /// Operations and bytes a second.
 pub type Limits = [Option<f64>; 2];
@@ -43,6 +44,8 @@ pub struct Meter {
     pub credit: f64,
     /// Waiting that is yet to be told of.
     waited: Span,
+    /// By second of the clock, the seconds in it that it waited.
+    delays: VecDeque<(u64, f64)>,
     /// Each tick's seconds, operations, bytes and cost.
     recent: VecDeque<[f64; 4]>,
 }
@@ -54,6 +57,7 @@ impl Meter {
             typical: [ops, ops.map(|count| count * flow.size.0 as f64)],
             credit: flow.credit.map_or(0.0, seconds),
             waited: Span::ZERO,
+            delays: VecDeque::new(),
             recent: VecDeque::new(),
         }
     }
@@ -91,6 +95,25 @@ impl Meter {
         let waited = (self.waited + reported).min(Span::secs(1));
         self.waited = waited - span;
         (seconds(waited) / seconds(span)).min(1.0)
+    }
+
+    /// Adds to the time that it has been held back.
+    pub fn note_delay(&mut self, now: Time, delay: f64) {
+        let second = now.0 / Span::secs(1).0;
+        match self.delays.front_mut() {
+            Some((latest, sum)) if *latest == second => *sum += delay,
+            _ => self.delays.push_front((second, delay)),
+        }
+        self.delays.truncate(MINUTE as usize);
+    }
+
+    /// The seconds of the last minute for which it was.
+    pub fn delay(&self, now: Time) -> f64 {
+        self.delays
+            .iter()
+            .filter(|(second, _)| second + MINUTE > now.0 / Span::secs(1).0)
+            .map(|(_, delay)| delay)
+            .sum()
     }
 
     /// Over the last second: operations and bytes a second, and its share.

@@ -237,6 +237,9 @@ impl Shaper {
                 let used = stream.meter.note(&stream.flow, amounts(&traffic), span, profile);
                 let waiting = stream.meter.waiting(Span(traffic.waiting_ns), span);
                 stream.dropped += traffic.dropped;
+                if waiting > 0.0 {
+                    stream.meter.note_delay(self.ticked_at, waiting * seconds(span));
+                }
                 let (flow, meter) = (&stream.flow, &stream.meter);
                 if let Some(line) = &mut stream.io_max {
                     let share = meter.bound(flow, stream.allowance, profile).0;

@@ -7,8 +7,9 @@ use trimtab_policy::shape::{Allowance, Class, Reason, Refusal};
 
 use super::resource::{Resource, Stream};
 use super::{Place, Promise, Shaper};
-use trimtab_machinery::Remark;
 use trimtab_machinery::cgroups::Cgroup;
+use trimtab_machinery::{Remark, now};
+use trimtab_policy::{Pattern, Span};
 
 /// One flow. What is achieved is over the last second, and a share is of its resource's capacity.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -101,6 +102,20 @@ fn in_words(reason: Reason) -> &'static str {
 }
 
 impl Shaper {
+    /// For how long in the last minute the flows of these cgroups have been held back.
+    pub fn delay(&self, cgroups: &[Cgroup]) -> Span {
+        let is_theirs = |flow: &Pattern| {
+            cgroups.iter().any(|it| flow.covers(&it.path).is_some() || it.holds(&flow.to_string()))
+        };
+        let streams = self.resources.iter().flat_map(|resource| {
+            resource.streams.iter().filter(|it| it.hindrance(resource).is_none())
+        });
+        let each = streams
+            .filter(|it| !self.custody.observing && is_theirs(&it.flow.cgroup))
+            .map(|it| it.meter.delay(now()));
+        Span((each.sum::<f64>() * 1e9) as u64)
+    }
+
     fn flow_stats(&self, resource: &Resource, stream: &Stream) -> FlowStats {
         let (flow, [achieved_iops, achieved_rate, used_share]) =
             (&stream.flow, stream.meter.achieved());

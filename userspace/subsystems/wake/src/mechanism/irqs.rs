@@ -45,6 +45,14 @@ fn matching(patterns: &[String]) -> BTreeSet<Irq> {
         .collect()
 }
 
+/// The number and the name of each interrupt that a pattern matches.
+pub fn interrupts_named(pattern: &str) -> Vec<String> {
+    matching(&[pattern.to_owned()])
+        .into_iter()
+        .map(|irq| format!("{} {}", irq.0, name_of(irq)))
+        .collect()
+}
+
 pub type Interrupts = BTreeMap<Irq, Interrupt>;
 
 impl Waker {

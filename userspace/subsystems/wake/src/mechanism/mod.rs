@@ -15,6 +15,7 @@ use trimtab_policy::{CpuId, CpuSet, Span, Subsystem, Time};
 use zerocopy::IntoBytes;
 
 use irqs::Interrupts;
+pub(crate) use irqs::interrupts_named;
 use kernel::Kernel;
 use modules::Modules;
 use notice::Notice;

@@ -1,31 +1,39 @@
 //! What the daemon's loop owns, and what each request does to it.
 
+mod inquiry;
+mod lending;
+
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use sd_notify::NotifyState;
 use tracing::{error, info, warn};
 use trimtab_link::window::CHANNELS;
-use trimtab_machinery::{Remark, now};
-use trimtab_policy::did_you_mean;
-use trimtab_subsystem::choice::Choice;
-use trimtab_subsystem::control::{self, Note};
+use trimtab_machinery::now;
+use trimtab_policy::{Pattern, Time, did_you_mean};
 use trimtab_subsystem::text::plain;
-use trimtab_subsystem::{Home, Mode, Policies, Seats};
+use trimtab_subsystem::{Home, Mode, Policies, Seats, unmatched};
+use trimtab_watch::Watcher;
 
-use crate::catalogue::{Catalogue, DEFAULT, SUBSYSTEMS, Visitor};
+use crate::catalogue::{Catalogue, SUBSYSTEMS, Visitor};
+use crate::cgroup_status::Ledger;
 use crate::config::{Config, Source};
 use crate::desk::Desk;
 use crate::heap;
 use crate::metrics::Endpoint;
 use crate::offload::Offload;
+use crate::recorder::Recorder;
 use crate::service::{Service, Surroundings};
 use crate::status::Status;
 use crate::supervisor::Supervisor;
+use crate::watch_config::Metrics;
+use inquiry::watching;
+use lending::Loan;
 
 pub struct State {
     /// In the order of the list.
-    pub services: Vec<Box<dyn Service>>,
+    services: Vec<Box<dyn Service>>,
     pub stopping: bool,
     /// For each, why the host cannot run it although the config names it.
     lacks: Vec<Option<String>>,
@@ -34,9 +42,21 @@ pub struct State {
     catalogue: Catalogue,
     desk: Desk<Self>,
     metrics: Option<Endpoint>,
-    /// The last borrower of the top-level policy, and the policy to go back to.
-    loan: Option<(u64, Choice)>,
+    metrics_config: Option<Metrics>,
+    /// Those of the sections that are no subsystem's.
+    own_patterns: Vec<(String, Pattern)>,
+    ledger: Ledger,
+    mode: Mode,
+    /// Or why this host cannot have one.
+    watcher: Result<Watcher, String>,
+    recorder: Recorder,
+    loan: Option<Loan>,
     loans: u64,
+}
+
+/// The fallbacks and the ejections so far.
+fn lapses(services: &[Box<dyn Service>]) -> [u64; 2] {
+    services.iter().map(|it| it.lapses()).fold([0; 2], |sum, it| [sum[0] + it[0], sum[1] + it[1]])
 }
 
 pub fn tell_systemd(states: &[NotifyState<'_>]) {
@@ -72,10 +92,26 @@ impl State {
         let (told, alarmed) = (desk.clone(), desk.clone());
         let offload = Offload::open(config.link.as_ref(), move || told.post(Self::relocate))?;
         let alarm = Arc::new(move || alarmed.post(|_| {}));
-        let around = Surroundings { mode, has_folder, offload: offload.clone(), channel: 0, alarm };
+        let (mut watcher, recorder) =
+            (Watcher::start().map_err(|cause| format!("{cause:#}")), Recorder::new());
+        match &mut watcher {
+            Ok(watcher) if has_folder => watcher.pin(),
+            Ok(_) => {}
+            Err(cause) => warn!("{cause}"),
+        }
+        let timeline = Arc::clone(&recorder.timeline);
+        let around = Surroundings {
+            mode,
+            has_folder,
+            offload: offload.clone(),
+            channel: 0,
+            alarm,
+            timeline,
+        };
         let services =
             catalogue.each(Hiring(around, Vec::new())).1.into_iter().collect::<Result<_>>()?;
-        let (stopping, lacks, metrics, loan, loans) = Default::default();
+        let (stopping, lacks, metrics, metrics_config, own_patterns, ledger, loan, loans) =
+            Default::default();
         let mut state = Self {
             services,
             stopping,
@@ -85,6 +121,12 @@ impl State {
             catalogue,
             desk,
             metrics,
+            metrics_config,
+            own_patterns,
+            ledger,
+            mode,
+            watcher,
+            recorder,
             loan,
             loans,
         };
@@ -118,37 +160,74 @@ impl State {
         SUBSYSTEMS.iter().zip(&self.lacks).filter_map(describe).collect()
     }
 
-    fn configure(&mut self, mut config: Config) -> Result<()> {
+    /// Checks a config against this host, changing nothing. Returns what the host lacks.
+    fn prepare(&mut self, config: &mut Config) -> Result<Vec<Option<String>>> {
         anyhow::ensure!(
             config.link.as_ref() == self.offload.config(),
             "[link] cannot change while Trimtab runs; restart it"
         );
-        let lacks = self.screen(&mut config)?;
-        let (config, desk) = (&config, self.desk.clone());
+        if config.trace.is_some() {
+            watching(&mut self.watcher).context("[trace] cannot work")?;
+        }
+        let lacks = self.screen(config)?;
+        self.services.iter_mut().try_for_each(|service| service.prepare(config)).map(|()| lacks)
+    }
+
+    fn configure(&mut self, mut config: Config) -> Result<()> {
+        let desk = self.desk.clone();
         let status = move || desk.call(|daemon| Ok(daemon.status()));
-        let wanted = config.metrics.map(|metrics| metrics.listen);
+        let wanted = config.metrics.as_ref().map(|metrics| metrics.listen);
         let moved = wanted != self.metrics.as_ref().map(|endpoint| endpoint.address);
-        let prepared = self.services.iter_mut().try_for_each(|service| service.prepare(config));
-        let endpoint = prepared
-            .and_then(|()| {
-                wanted.filter(|_| moved).map(|address| Endpoint::open(address, status)).transpose()
-            })
+        let open = |lacks| {
+            Ok((
+                lacks,
+                wanted
+                    .filter(|_| moved)
+                    .map(|address| Endpoint::open(address, status))
+                    .transpose()?,
+            ))
+        };
+        let (lacks, endpoint) = (self.prepare(&mut config).and_then(open))
             .inspect_err(|_| self.services.iter_mut().for_each(|service| service.abandon()))?;
 
         self.lacks = lacks;
         self.failures().iter().for_each(|failure| error!("{failure}"));
         self.loan = None;
-        self.services.iter_mut().map(|service| service.apply()).fold(Ok(()), Result::and)?;
+        let lapses = lapses(&self.services);
+        let recording = self
+            .watcher
+            .iter_mut()
+            .try_for_each(|it| self.recorder.configure(config.trace.clone(), it, lapses));
+        self.recorder.timeline.note("the config is read");
+        self.services.iter_mut().map(|service| service.apply()).fold(recording, Result::and)?;
         if moved {
             self.metrics = endpoint;
         }
+        (self.metrics_config, self.own_patterns) = (config.metrics.clone(), config.own_patterns());
         heap::trim();
-        if config.names().is_empty() {
-            warn!(
-                "the config names no subsystem, so nothing runs; add a [sched] section and reload"
-            );
-        }
+        config.idleness().into_iter().for_each(|warning| warn!("{warning}"));
         Ok(())
+    }
+
+    /// Does every chore, and says when there are more. An error ends the daemon.
+    pub fn tend(&mut self) -> Result<Option<Time>> {
+        let mut due = None::<Time>;
+        for service in &mut self.services {
+            due = due.into_iter().chain(service.tend()?).min();
+        }
+        let recorder = self
+            .watcher
+            .iter_mut()
+            .filter_map(|it| self.recorder.tend(it, || lapses(&self.services)));
+        Ok(recorder.chain(due).min())
+    }
+
+    /// Each is readable when [`Self::tend`] has work.
+    pub fn doorbells(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.services
+            .iter()
+            .filter_map(|service| service.doorbell())
+            .chain(self.watcher.iter().map(Watcher::doorbell))
     }
 
     pub fn reload(&mut self) -> Result<()> {
@@ -190,45 +269,23 @@ impl State {
         let mut status = Status::new(self.failures());
         self.offload.report(&mut status);
         self.services.iter_mut().for_each(|service| service.report(&mut status));
-        status
-    }
-
-    pub fn swap(
-        &mut self,
-        subsystem: &str,
-        enclave: Option<&str>,
-        choice: &Choice,
-    ) -> Result<Choice> {
-        let old = self.service(subsystem)?.swap(enclave, choice)?;
-        // An operator's word outlasts a borrower's.
-        self.loan.take_if(|_| subsystem == DEFAULT && enclave.is_none());
-        Ok(old)
-    }
-
-    pub fn lend(&mut self, choice: &Choice) -> Result<u64> {
-        let old = self.service(DEFAULT)?.swap(None, choice)?;
-        self.loans += 1;
-        self.loan = Some((self.loans, self.loan.take().map_or(old, |(_, original)| original)));
-        Ok(self.loans)
-    }
-
-    pub fn end_loan(&mut self, loan: u64) {
-        if let Some((_, original)) = self.loan.take_if(|(latest, _)| *latest == loan)
-            && let Err(cause) = self.service(DEFAULT).and_then(|it| it.swap(None, &original))
+        status.warnings.extend(
+            self.watcher.as_ref().err().cloned().into_iter().chain(self.recorder.failure()),
+        );
+        status.warnings.extend(unmatched::cgroups(&self.own_patterns));
+        if let Some(Metrics { cgroups, .. }) =
+            self.metrics_config.as_ref().filter(|it| !it.cgroups.0.is_empty())
         {
-            error!("cannot go back to {}: {cause:#}", original.policy);
+            let throttling =
+                self.services.iter_mut().flat_map(|service| service.throttling()).collect();
+            status.cgroups = self.ledger.read(
+                cgroups,
+                self.watcher.as_ref().ok(),
+                &throttling,
+                &mut status.warnings,
+            );
         }
-    }
-
-    pub fn explain(&mut self, path: &str) -> Result<Vec<Note>> {
-        let (cgroup, mut notes) = (control::find(path)?, Vec::new());
-        for service in &mut self.services {
-            for Remark { at, decision, reason } in service.explain(&cgroup)? {
-                let (subsystem, age_ns) = (service.name().to_owned(), at.map(|at| (now() - at).0));
-                notes.push(Note { subsystem, age_ns, decision, reason });
-            }
-        }
-        Ok(notes)
+        status
     }
 
     /// The answer of the subsystem whose request this is, if it is one's.
