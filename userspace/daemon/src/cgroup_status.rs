@@ -52,7 +52,7 @@ impl Ledger {
         let describe = |cgroup: Cgroup| {
             let [last, mut carried] = earlier.get(&cgroup.id).copied().unwrap_or_default();
             let present = throttling.get(&cgroup.id).copied().unwrap_or_default();
-            if present[0] < last[0] {
+            if present.iter().zip(last).any(|(present, last)| *present < last) {
                 carried = std::array::from_fn(|index| carried[index] + last[index]);
             }
             self.0.insert(cgroup.id, [present, carried]);

@@ -33,6 +33,8 @@ pub struct Recorder {
     config: Option<Trace>,
     /// How many commands want it on, whatever the config says.
     askers: usize,
+    /// The longest that any of them has asked for.
+    asked: Span,
     /// For a fallback, an ejection and a long wait.
     triggers: [Trigger; 3],
     /// How many of the first two there had been.
@@ -87,6 +89,7 @@ impl Recorder {
             timeline,
             config,
             askers,
+            asked: Span::ZERO,
             triggers: [FALLBACK, EJECTION, WAIT].map(trigger),
             lapses,
             paths,
@@ -106,7 +109,7 @@ impl Recorder {
     fn switch(&mut self, watcher: &mut Watcher) -> Result<()> {
         let asked = (self.askers > 0).then(|| Trace { keep: *KEEP.end(), ..Trace::default() });
         let config = self.config.as_ref().or(asked.as_ref());
-        self.timeline.keep(config.map(|it| it.keep));
+        self.timeline.keep(config.map(|it| it.keep.max(self.asked).min(*KEEP.end())));
         watcher.record(config.map(|it| it.memory))
     }
 
@@ -121,14 +124,17 @@ impl Recorder {
     }
 
     /// Keeps it on until [`Self::release`], and says whether it had been on already.
-    pub fn hold(&mut self, watcher: &mut Watcher) -> Result<bool> {
-        self.askers += 1;
+    pub fn hold(&mut self, watcher: &mut Watcher, length: Span) -> Result<bool> {
+        (self.askers, self.asked) = (self.askers + 1, self.asked.max(length));
         self.switch(watcher).inspect_err(|_| self.askers -= 1).map(|()| self.config.is_some())
     }
 
     pub fn release(&mut self, watcher: &mut Watcher) -> Result<Flight> {
         let flight = self.timeline.flight(watcher);
         self.askers -= 1;
+        if self.askers == 0 {
+            self.asked = Span::ZERO;
+        }
         self.switch(watcher).map(|()| flight)
     }
 

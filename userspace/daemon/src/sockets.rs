@@ -85,13 +85,16 @@ fn serve(mut client: UnixStream, desk: &Desk) -> Result<()> {
             )?;
             Ok(client.write_all(&trace?.1)?)
         }
-        Ok(Request::Try { choice }) => match desk.call(move |daemon| daemon.begin_trial(&choice)) {
-            Err(cause) => reply::<()>(&client, &Err(cause)),
-            Ok((loan, present)) => {
-                let _ = reply(&client, &Ok(present)).and_then(|()| take_turns(&client, desk, loan));
-                end_loan(desk, loan)
+        Ok(Request::Try { choice, patience }) => {
+            match desk.call(move |daemon| daemon.begin_trial(&choice)) {
+                Err(cause) => reply::<()>(&client, &Err(cause)),
+                Ok((loan, present)) => {
+                    let _ = reply(&client, &Ok(present))
+                        .and_then(|()| take_turns(&client, desk, loan, patience));
+                    end_loan(desk, loan)
+                }
             }
-        },
+        }
         Ok(Request::Borrow { choice }) => {
             let loan = desk.call(move |daemon| daemon.lend(&choice));
             if reply(&client, &loan).is_ok()
@@ -125,9 +128,9 @@ fn end_loan(desk: &Desk, loan: u64) -> Result<()> {
     })
 }
 
-/// Ends, with an error, when the client does.
-fn take_turns(mut client: &UnixStream, desk: &Desk, loan: u64) -> Result<()> {
-    client.set_read_timeout(None)?;
+/// Ends, with an error, when the client does or is silent for too long.
+fn take_turns(mut client: &UnixStream, desk: &Desk, loan: u64, patience: Span) -> Result<()> {
+    client.set_read_timeout(Some(patience.into()))?;
     loop {
         let mut byte = [0];
         client.read_exact(&mut byte)?;
@@ -145,7 +148,7 @@ fn leaves_within(client: &UnixStream, span: Span) -> bool {
 }
 
 fn trace(client: &UnixStream, desk: &Desk, duration: Option<Span>) -> Result<(Span, Vec<u8>)> {
-    let has_past = desk.call(State::begin_trace)?;
+    let has_past = desk.call(move |daemon| daemon.begin_trace(duration.unwrap_or_default()))?;
     leaves_within(client, duration.unwrap_or(if has_past { Span::ZERO } else { USUAL_TRACE }));
     let (flight, mut bytes) = (desk.call(State::end_trace)?, Vec::new());
     crate::recorder::step_back();

@@ -148,16 +148,23 @@ impl<H: Home> Supervisor<H> {
             (self.running, self.down, self.mode) = (None, None, *mode);
             return Ok(());
         };
-        if present.is_some() && self.mode == *mode {
+        if self.is_seated() && self.mode == *mode {
             return self.swap_in(None, &choice).map(drop);
         }
-        let mut config = present
-            .clone()
+        let mut config = (present.clone().or(self.down.as_ref().map(|down| down.config.clone())))
             .or_else(|| spare.section::<H>().cloned())
             .context("it has no config")?;
         choice.respell(self.policies);
         config.complete(0, &mut choice)?;
         *config.choice_mut(0) = choice;
+        // It has been ejected or has panicked, and this is what it comes back with.
+        let waiting = self.running.as_mut().map(|it| &mut it.config);
+        if let Some(waiting) = waiting.or(self.down.as_mut().map(|it| &mut it.config))
+            && self.mode == *mode
+        {
+            *waiting = config;
+            return Ok(());
+        }
         H::require(&config, *mode, self.is_seated() && self.mode != Mode::Observe)?;
         let (old, prepared) = (self.mode, self.check(&config, *mode)?);
         self.prepared = Some(prepared);

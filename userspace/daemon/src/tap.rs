@@ -1,6 +1,5 @@
 //! Copies a policy's steps to the flight recorder.
 
-use std::fmt::Debug;
 use std::sync::{Arc, Mutex};
 
 use trimtab_engine::{Driver, Fault};
@@ -8,7 +7,7 @@ use trimtab_link::Step;
 use trimtab_machinery::lock;
 use trimtab_policy::{Decisions, Subsystem};
 use trimtab_subsystem::report::Gauge;
-use trimtab_watch::{Happening, Timeline};
+use trimtab_watch::{Happening, Show, Timeline};
 
 pub struct Tap<S: Subsystem> {
     pub inner: Box<dyn Driver<S>>,
@@ -24,7 +23,7 @@ struct Stepped<S: Subsystem> {
 }
 
 impl<S: Subsystem> Happening for Stepped<S> {
-    fn each(&self, show: &mut dyn FnMut(&'static str, &dyn Debug, Option<Gauge>)) {
+    fn each(&self, show: &mut Show<'_>) {
         lock(&self.events).iter().for_each(|event| show("events", event, (self.gauge)(event)));
         lock(&self.decisions).iter().for_each(|decision| show("decisions", decision, None));
     }

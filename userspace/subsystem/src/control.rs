@@ -48,6 +48,8 @@ pub enum Request {
     /// choice is kept, all is as it was once the connection closes.
     Try {
         choice: Choice,
+        /// The daemon closes the connection if it hears nothing for so long.
+        patience: Span,
     },
     /// What a reload would do. With `thorough`, the new config is also tried as a reload tries it.
     Preview {

@@ -10,5 +10,5 @@ mod timeline;
 pub mod verdict;
 mod watcher;
 
-pub use timeline::{Flight, Happening, Timeline};
+pub use timeline::{Flight, Happening, Show, Timeline};
 pub use watcher::{Alarm, Tally, Watcher};

@@ -18,7 +18,7 @@ const SHORT_ID: usize = 12;
 pub struct Subject {
     /// What to call it in a sentence.
     pub name: String,
-    /// At least one, and none inside another.
+    /// At least one, and none inside another. The root stands for its own threads alone.
     pub cgroups: Vec<Cgroup>,
 }
 
@@ -26,10 +26,17 @@ fn last_name(cgroup: &Cgroup) -> &str {
     cgroup.path.rsplit('/').next().unwrap_or_default()
 }
 
+/// Those that stand for all below them too.
+pub fn but_the_root(cgroups: &[Cgroup]) -> Vec<Cgroup> {
+    cgroups.iter().filter(|it| !it.path.is_empty()).cloned().collect()
+}
+
 impl Subject {
     /// `what` is said beside the cgroups, unless it is empty.
     fn new(what: &str, all: Vec<Cgroup>) -> Option<Self> {
-        let all = Cgroup::outermost(all);
+        let root = all.iter().find(|it| it.path.is_empty()).cloned();
+        let all: Vec<Cgroup> =
+            Cgroup::outermost(but_the_root(&all)).into_iter().chain(root).collect();
         let place = match &all[..] {
             [] => return None,
             [one] => fit(&format!("/{}", one.path)),
@@ -122,9 +129,12 @@ mod tests {
         {
             fs::create_dir_all(tree.path().join(path)).unwrap();
         }
-        for (pid, name, cgroup) in
-            [(7, "nginx", "shop/a"), (8, "nginx", "shop/b"), (9, "a-very-long-nam", "shop/b")]
-        {
+        for (pid, name, cgroup) in [
+            (7, "nginx", "shop/a"),
+            (8, "nginx", "shop/b"),
+            (6, "nginx", ""),
+            (9, "a-very-long-nam", "shop/b"),
+        ] {
             let process = proc.path().join(pid.to_string());
             fs::create_dir(&process).unwrap();
             fs::write(process.join("comm"), format!("{name}\n")).unwrap();
@@ -141,7 +151,7 @@ mod tests {
             ("redis", "/system.slice/redis.service"),
             ("redis.service", "/system.slice/redis.service"),
             ("7", "the cgroup of nginx 7 (/shop/a)"),
-            ("nginx", "nginx (2 cgroups)"),
+            ("nginx", "nginx (3 cgroups)"),
             ("a-very-long-name-indeed", "a-very-long-name-indeed (/shop/b)"),
             (
                 "docker://0123456789AB",

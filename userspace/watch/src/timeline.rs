@@ -15,10 +15,13 @@ use crate::abi::tt_moment;
 /// Of each subsystem, so that a busy one cannot push out another's.
 const ITEMS_KEPT: usize = 20_000;
 
+/// Takes a track's name, an item on it, and what that item measures.
+pub type Show<'a> = dyn FnMut(&'static str, &dyn Debug, Option<Gauge>) + 'a;
+
 /// One step of a policy, or one thing that the daemon did. It is put into words only when it is saved.
 pub trait Happening: Send + Sync {
     /// Shows each of its items, with the name of the track that it goes on.
-    fn each(&self, show: &mut dyn FnMut(&'static str, &dyn Debug, Option<Gauge>));
+    fn each(&self, show: &mut Show<'_>);
     /// How many there are.
     fn items(&self) -> usize;
 }
@@ -26,7 +29,7 @@ pub trait Happening: Send + Sync {
 struct Words(String);
 
 impl Happening for Words {
-    fn each(&self, show: &mut dyn FnMut(&'static str, &dyn Debug, Option<Gauge>)) {
+    fn each(&self, show: &mut Show<'_>) {
         show("log", &format_args!("{}", self.0), None);
     }
 

@@ -5,7 +5,7 @@ use trimtab_policy::Span;
 use trimtab_subsystem::control::{Losses, Lost};
 use trimtab_subsystem::text::{fit, rough};
 
-use crate::losses::memory_bound;
+use crate::losses::{GONE, memory_bound};
 
 const CULPRITS_NAMED: usize = 3;
 /// Of the time that was watched: a smaller loss calls for nothing.
@@ -63,14 +63,27 @@ fn words(cause: Cause, losses: &Losses) -> String {
     }
 }
 
+/// Weights count only among siblings, so the one to change is just below where two paths part.
+fn lever(victim: &str, culprit: &str) -> String {
+    let shared = victim.split('/').zip(culprit.split('/')).take_while(|(a, b)| a == b).count();
+    let branch = |path: &str| {
+        let names: Vec<&str> = path.split('/').take(shared + 1).collect();
+        names.get(shared).filter(|name| !["", GONE].contains(name)).map(|_| fit(&names.join("/")))
+    };
+    match (branch(culprit), branch(victim)) {
+        (Some(theirs), _) => format!("A lower cpu.weight for {theirs}"),
+        (_, Some(ours)) => format!("A higher cpu.weight for {ours}"),
+        _ => "A cgroup of its own with a higher cpu.weight".to_owned(),
+    }
+}
+
 fn remedy(cause: Cause, losses: &Losses, cgroups: &[Cgroup]) -> String {
     let name = |cgroup: &Cgroup| fit(&format!("/{}", cgroup.path));
     let within = || cgroups.iter().flat_map(Cgroup::descendants);
     match cause {
         Cause::Others => {
-            // The root has no weight.
-            let first = losses.waited_for.first().filter(|it| it.cgroup != "/");
-            let lever = first.map_or("A higher cpu.weight".to_owned(), |it| format!("A lower cpu.weight for {}", fit(&it.cgroup)));
+            let pair = losses.cgroups.first().zip(losses.waited_for.first());
+            let lever = pair.map_or("A higher cpu.weight".to_owned(), |(victim, first)| lever(victim, &first.cgroup));
             format!("{lever} would help, or a policy that puts this first; `trimtab advise` drafts one.")
         }
         Cause::Own => "More CPUs or fewer busy threads would help, or the policy shinjuku if its short requests wait behind long ones.".into(),
@@ -115,9 +128,22 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_weight_to_change_is_one_that_parts_the_two() {
+        for (victim, culprit, expected) in [
+            ("/system/redis", "/batch/job/1", "A lower cpu.weight for /batch"),
+            ("/system/redis", "/system/cron", "A lower cpu.weight for /system/cron"),
+            ("/system/redis", "/system/(gone)", "A higher cpu.weight for /system/redis"),
+            ("/system/redis", "/", "A higher cpu.weight for /system"),
+            ("/", "/batch/job", "A lower cpu.weight for /batch"),
+        ] {
+            assert_eq!(lever(victim, culprit), expected);
+        }
+    }
+
+    #[test]
     fn the_greatest_loss_comes_first_and_decides_the_advice() {
         let mut losses = Losses::default();
-        losses.window_seconds = 60.0;
+        (losses.window_seconds, losses.cgroups) = (60.0, vec!["/web".into()]);
         assert_eq!(of("web", &losses, &[])[0], "web lost no time in the last 60s.");
         (losses.lost.own_threads, losses.lost.other_cgroups, losses.lost.idle_cpus) =
             (2.0, 10.0, 0.01);

@@ -56,7 +56,10 @@ fn a_torn_journal_is_undone_by_restore_or_by_the_next_start() {
         b.set("cpu.max", "77000");
         assert!(a.cpu_limit() <= 0.1);
         if by_restart {
-            Daemon::with_config("").stop();
+            let daemon = Daemon::with_config("");
+            assert!(sh("trimtab status").ok().contains("cut short"));
+            daemon.stop();
+            sh("trimtab restore").refused("cut short");
             sh(&format!("rm {JOURNAL}.damaged")).ok();
         } else {
             sh(&format!("rm {CONFIG} && trimtab restore"))

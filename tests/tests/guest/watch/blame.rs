@@ -96,22 +96,22 @@ fn memory_limits_refaults_and_shaping_are_told_apart() {
     let daemon =
         Daemon::with_config(&(Link::STATED.to_owned() + &flow("db", "out", "rate = '2Mbit'")));
     let lost = |what: &str, cause: &str| number(&verdict(what)["lost"][cause]);
-    let [tight, robbed] = ["tight", "robbed"].map(Cgroup::new);
+    let [tight, robbed] = ["tight", "robbed"].map(tenant);
     tight.set("memory.high", "8M");
     for (cgroup, name, chore, causes) in [
         (&tight, "tight", "true", ["memory_limits", "refaults"]),
         (
             &robbed,
             "robbed",
-            "echo 1G >/sys/fs/cgroup/robbed/memory.reclaim",
+            "echo 4M >/sys/fs/cgroup/robbed/memory.reclaim",
             ["refaults", "memory_limits"],
         ),
     ] {
         let file = format!("/var/tmp/{name}");
         sh(&format!("dd if=/dev/zero of={file} bs=1M count=12 oflag=direct")).ok();
-        let _reader = Process::spawn(&cgroup.enter(&format!(
-            "sh -c 'while cat {file} {file} >/dev/null; do {chore}; sleep 0.1; done 2>/dev/null'"
-        )));
+        let _reader = Process::spawn(&cgroup.enter(&format!("trimtab-load reread {file}")));
+        let _thief =
+            Process::spawn(&format!("sh -c 'while sleep 0.3; do {chore}; done 2>/dev/null'"));
         wait_until(causes[0], || lost(name, causes[0]) > 0.0);
         assert_eq!([lost(name, causes[1]), lost(name, "shaping")], [0.0; 2]);
         cgroup.set("cgroup.kill", "1");

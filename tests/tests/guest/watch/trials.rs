@@ -65,6 +65,21 @@ fn the_policy_comes_back_however_a_trial_ends_but_an_operators_swap_stands() {
 }
 
 #[test(TRIALS)]
+fn a_command_that_hangs_or_an_ejection_does_not_leave_the_new_policy_in_charge() {
+    let daemon = Daemon::with_config(&sched("fair", ""));
+    let hangs = "sh -c 'trimtab status | grep -q shinjuku && sleep 1234; echo 1'";
+    sh(&format!("trimtab trial shinjuku --duration 1s -- {hangs}")).refused("has not ended in 10s");
+    wait_until("the command to go", || sh("pgrep -fx 'sleep 1234'").code == Some(1));
+    assert_eq!(daemon.status()["policy"], "fair");
+
+    let ejects = "sh -c 'trimtab status | grep -q shinjuku && echo S >/proc/sysrq-trigger; \
+                  while grep -q disabling /sys/kernel/sched_ext/state; do :; done; echo 1'";
+    sh(&format!("trimtab trial shinjuku --duration 1s -- {ejects}")).refused("has failed");
+    assert!(sh("trimtab reload --dry-run").ok().lines().all(|line| !line.contains("shinjuku")));
+    daemon.stop();
+}
+
+#[test(TRIALS)]
 fn the_kernels_scheduler_can_be_either_side() {
     // The kernel itself says who is in charge in each slice.
     let command = "-- sh -c 'grep -q enabled /sys/kernel/sched_ext/state && echo took 900us || echo took 2.1ms'";

@@ -31,7 +31,7 @@ struct Metric<'a>(&'a str, Pick, Scale);
 
 fn measure(command: &[OsString], metrics: &mut [Metric<'_>]) -> Result<Vec<f64>> {
     let (before, began) = (children_usage(), Instant::now());
-    let (output, wall, after) = (output_of(command)?, began.elapsed(), children_usage());
+    let (output, wall, after) = (output_of(command, None)?, began.elapsed(), children_usage());
     let own = [wall.as_secs_f64(), after[0] - before[0], after[1] - before[1]].map(Ok);
     let read = |Metric(name, pick, scale): &mut Metric<'_>| {
         pick.find(&output)

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 use serde_json::json;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGINT, SIGTERM};
 use trimtab_daemon::{Catalogue, Status};
 use trimtab_machinery::now;
 use trimtab_policy::Span;
@@ -21,6 +21,7 @@ use trimtab_subsystem::text::{Table, plain, report};
 use trimtab_subsystem_sched::Scheduling;
 
 use crate::args::{Better, Trial};
+use crate::measure::command;
 use crate::measure::source::Source;
 use crate::measure::statistics::Difference;
 
@@ -47,7 +48,10 @@ struct Loan(BufReader<UnixStream>);
 
 impl Loan {
     fn turn(&mut self, turn: Turn) -> Result<()> {
-        self.0.get_ref().write_all(&[turn as u8]).context("the daemon has gone away")?;
+        self.0
+            .get_ref()
+            .write_all(&[turn as u8])
+            .context("the daemon has ended the trial, or has gone away")?;
         control::read_reply(&mut self.0, PATIENCE)
     }
 }
@@ -64,13 +68,12 @@ impl Drop for Loan {
 }
 
 fn stop_on_signals(loan: &Loan) -> Result<()> {
-    let (mut signals, socket) = (
-        signal_hook::iterator::Signals::new([SIGINT, SIGTERM, SIGHUP])?,
-        loan.0.get_ref().try_clone()?,
-    );
+    let (mut signals, socket) =
+        (signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?, loan.0.get_ref().try_clone()?);
     std::thread::spawn(move || {
         signals.forever().next();
         give_back(&socket);
+        command::abandon();
         eprintln!("error: interrupted; the scheduler is as it was");
         std::process::exit(1)
     });
@@ -96,16 +99,20 @@ fn judge(pairs: &[[f64; 2]], confidence: f64, better: Better) -> Verdict {
     }
 }
 
+fn slice(args: &Trial) -> Span {
+    let usual = Span(args.duration.0 / USUAL_SLICES).clamp(*SLICES.start(), Span::secs(30));
+    args.slice.unwrap_or(usual)
+}
+
 /// Returns the figures of the present and the new side, and whether it stopped early.
 fn alternate(
     args: &Trial,
-    choice: &Choice,
+    sides: [&Choice; 2],
     loan: &mut Loan,
     source: &mut Source,
 ) -> Result<(Vec<[f64; 2]>, bool)> {
-    let usual = Span(args.duration.0 / USUAL_SLICES).clamp(*SLICES.start(), Span::secs(30));
-    let (slice, began, better) =
-        (args.slice.unwrap_or(usual), now(), args.better.unwrap_or(Better::Lower));
+    let (slice, began, better) = (slice(args), now(), args.better.unwrap_or(Better::Lower));
+    let (choice, patience) = (sides[1], source.patience(slice));
     let progress = ProgressBar::new(args.duration.0)
         .with_style(ProgressStyle::with_template("{bar:30} {percent}% {msg}")?);
     let (mut pairs, mut tried, mut silences) = (Vec::new(), 0, 0);
@@ -116,12 +123,13 @@ fn alternate(
         for side in [first, 1 - first] {
             loan.turn([Turn::Present, Turn::New][side])?;
             std::thread::sleep(Span(length.0 / SETTLING).into());
-            figures[side] =
-                source.measure(Span(length.0 - length.0 / SETTLING), args.percentile / 100.0)?;
-            if let Some(cause) =
-                (side == 1 && !choice.is_kernel()).then(lapse).transpose()?.flatten()
-            {
-                bail!("{} has failed, so the trial is over: {cause}", choice.policy);
+            figures[side] = source.measure(
+                Span(length.0 - length.0 / SETTLING),
+                patience,
+                args.percentile / 100.0,
+            )?;
+            if let Some(cause) = (!sides[side].is_kernel()).then(lapse).transpose()?.flatten() {
+                bail!("{} has failed, so the trial is over: {cause}", sides[side].policy);
             }
             progress.set_position((now() - began).0);
         }
@@ -173,11 +181,13 @@ pub fn run(args: &Trial, json: bool, catalogue: Catalogue) -> Result<()> {
         "choose a percentile between 0 and 100"
     );
     let mut source = Source::open(args.metric.as_deref(), &args.command, args.better.is_some())?;
+    // A slice can have two readings, and the time between them.
+    let patience = source.patience(slice(args)) * 3;
     let (present, connection): (Choice, _) =
-        control::open(&Request::Try { choice: choice.clone() })?;
+        control::open(&Request::Try { choice: choice.clone(), patience })?;
     let mut loan = Loan(connection);
     stop_on_signals(&loan)?;
-    let (pairs, stopped_early) = alternate(args, &choice, &mut loan, &mut source)?;
+    let (pairs, stopped_early) = alternate(args, [&present, &choice], &mut loan, &mut source)?;
 
     let better = args.better.unwrap_or(Better::Lower);
     let (verdict, difference) =

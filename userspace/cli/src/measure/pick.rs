@@ -109,12 +109,23 @@ fn column(output: &str, name: &str, row: Option<&str>) -> Option<Result<Quantity
 
 fn after_label(output: &str, label: &str) -> Result<Quantity> {
     ensure!(output.contains(label), "the command did not print {label:?}");
+    // "p99" is not the start of "p999" or of "p99.9", and "99%" is not the end of "99.99%".
+    let is_figure = |c: char| c.is_ascii_digit() || c == '.';
+    let is_whole = |(at, _): &(usize, &str)| {
+        let joins_before = label.starts_with(is_figure) && output[..*at].ends_with(is_figure);
+        let after = &output[at + label.len()..];
+        !(joins_before
+            || label.ends_with(|c: char| c.is_ascii_digit()) && after.starts_with(is_figure))
+    };
     let figure = |(at, _): (usize, &str)| {
         let rest = output[at + label.len()..].trim_start_matches([' ', '\t', ':', '=', '"', '[']);
         figure_at(output, output.len() - rest.len())
     };
-    let found =
-        output.rmatch_indices(label).find_map(figure).or_else(|| column(output, label, None));
+    let found = output
+        .rmatch_indices(label)
+        .filter(is_whole)
+        .find_map(figure)
+        .or_else(|| column(output, label, None));
     found.with_context(|| format!("no number follows {label:?}, and none is under it"))?
 }
 
@@ -179,6 +190,8 @@ mod tests {
     #[test]
     fn reads_the_last_number_with_a_label_and_refuses_to_guess() {
         assert_eq!(read("p99: 1\n{\"p99\": 2.5e1, \"x\": 1}", "p99"), "25");
+        assert_eq!(read("p99 1\np99.9 2\np999 3", "p99"), "1");
+        assert_eq!(read("99% 1ms\n99.99% 2ms", "99%"), "1ms");
         assert_eq!(read("took 12.5ms.", "took"), "12.5ms");
         assert!(read("rate 1,234", "rate").contains("1,234"));
         assert!(read("", "rate").contains("did not print"));

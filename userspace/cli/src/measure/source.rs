@@ -22,7 +22,8 @@ pub enum Source {
     /// The cgroups' paths. A service that restarts has a new cgroup at the same one.
     Waits(Vec<String>),
     Page(String, Series),
-    Command(Vec<OsString>, Pick, Scale),
+    /// With how long its first run took.
+    Command(Vec<OsString>, Pick, Span, Scale),
 }
 
 /// Each cgroup's id and its waits so far.
@@ -46,11 +47,9 @@ impl Source {
     pub fn open(metric: Option<&str>, command: &[OsString], has_direction: bool) -> Result<Self> {
         let metric = metric.map(str::trim);
         if !command.is_empty() {
-            return Ok(Self::Command(
-                command.to_vec(),
-                metric.unwrap_or("column:1").parse()?,
-                Scale::default(),
-            ));
+            let (pick, began): (Pick, _) = (metric.unwrap_or("column:1").parse()?, now());
+            pick.find(&output_of(command, None)?)?;
+            return Ok(Self::Command(command.to_vec(), pick, now() - began, Scale::default()));
         }
         match metric.unwrap_or_default().split_once(':') {
             Some(("waits", word)) => {
@@ -89,8 +88,14 @@ impl Source {
         }
     }
 
+    /// How long one reading may take, with slices of this length.
+    pub fn patience(&self, slice: Span) -> Span {
+        let usual = if let Self::Command(_, _, first, _) = self { *first } else { Span::ZERO };
+        (slice * 4).max(usual * 10).max(Span::secs(10))
+    }
+
     /// The figure from now for about this long, or `None` if nothing happened in that time.
-    pub fn measure(&mut self, length: Span, share: f64) -> Result<Option<f64>> {
+    pub fn measure(&mut self, length: Span, patience: Span, share: f64) -> Result<Option<f64>> {
         let (began, end) = (now(), now() + length);
         match self {
             Self::Waits(paths) => {
@@ -114,10 +119,11 @@ impl Source {
                 let seconds = (now() - began).0 as f64 / 1e9;
                 Ok(series.read(&fetch(url)?)?.since(&before, seconds, share))
             }
-            Self::Command(words, pick, scale) => {
+            Self::Command(words, pick, _, scale) => {
                 // A load test fills the slice. What returns sooner is run once more, so as to end with it.
                 loop {
-                    let (asked, figure) = (now(), scale.convert(pick.find(&output_of(words)?)?)?);
+                    let (asked, figure) =
+                        (now(), scale.convert(pick.find(&output_of(words, Some(patience))?)?)?);
                     if now() + (now() - asked) >= end {
                         return Ok(Some(figure));
                     }

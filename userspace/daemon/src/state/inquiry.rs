@@ -6,6 +6,7 @@ use anyhow::{Result, anyhow};
 use serde_json::json;
 use trimtab_machinery::cgroups::Cgroup;
 use trimtab_machinery::{Remark, Waits, now};
+use trimtab_policy::Span;
 use trimtab_subsystem::control::{Note, Preview, VERDICT};
 use trimtab_subsystem::unmatched;
 use trimtab_watch::subject::{self, Subject};
@@ -28,6 +29,7 @@ impl State {
             Err(cause) => (None, [format!("What {name} has lost is not known."), cause.clone()]),
             Ok(watcher) => {
                 let mut losses = losses::of(watcher, root, cgroups);
+                let cgroups = &subject::but_the_root(cgroups);
                 losses.lost.shaping =
                     self.services.iter_mut().map(|it| it.delay(cgroups).0 as f64 / 1e9).sum();
                 let words = verdict::of(name, &losses, cgroups);
@@ -74,8 +76,8 @@ impl State {
     }
 
     /// Says whether the recorder has a past to show already.
-    pub fn begin_trace(&mut self) -> Result<bool> {
-        self.recorder.hold(watching(&mut self.watcher)?)
+    pub fn begin_trace(&mut self, length: Span) -> Result<bool> {
+        self.recorder.hold(watching(&mut self.watcher)?, length)
     }
 
     pub fn end_trace(&mut self) -> Result<Flight> {

@@ -71,7 +71,12 @@ impl State {
         if subsystem != DEFAULT || enclave.is_some() {
             return self.service(subsystem)?.swap(enclave, choice);
         }
-        // An operator's word outlasts a borrower's.
+        // An operator's word outlasts a borrower's, and means the same on either side of a trial.
+        if let Some(Loan { original, rival: Some(_), .. }) = &self.loan
+            && original.mode == Mode::Observe
+        {
+            self.stand(&original.clone())?;
+        }
         self.swap_top(choice).inspect(|_| self.loan = None)
     }
 
@@ -108,7 +113,12 @@ impl State {
     }
 
     pub fn end_loan(&mut self, id: u64) {
-        if let Some(Loan { original, .. }) = self.loan.take_if(|it| it.id == id)
+        let loan = self.loan.take_if(|it| it.id == id);
+        self.take_back(loan);
+    }
+
+    pub(super) fn take_back(&mut self, loan: Option<Loan>) {
+        if let Some(Loan { original, .. }) = loan
             && let Err(cause) = self.stand(&original)
         {
             error!("cannot go back to {}: {cause:#}", in_charge(&original).policy);

@@ -10,13 +10,13 @@ use anyhow::{Context, Result};
 use sd_notify::NotifyState;
 use tracing::{error, info, warn};
 use trimtab_link::window::CHANNELS;
-use trimtab_machinery::now;
+use trimtab_machinery::{journal, now};
 use trimtab_policy::{Pattern, Time, did_you_mean};
 use trimtab_subsystem::text::plain;
 use trimtab_subsystem::{Home, Mode, Policies, Seats, unmatched};
 use trimtab_watch::Watcher;
 
-use crate::catalogue::{Catalogue, SUBSYSTEMS, Visitor};
+use crate::catalogue::{Catalogue, DEFAULT, SUBSYSTEMS, Visitor};
 use crate::cgroup_status::Ledger;
 use crate::config::{Config, Source};
 use crate::desk::Desk;
@@ -192,14 +192,21 @@ impl State {
 
         self.lacks = lacks;
         self.failures().iter().for_each(|failure| error!("{failure}"));
-        self.loan = None;
-        let lapses = lapses(&self.services);
+        let (loan, lapses) = (self.loan.take(), lapses(&self.services));
         let recording = self
             .watcher
             .iter_mut()
             .try_for_each(|it| self.recorder.configure(config.trace.clone(), it, lapses));
         self.recorder.timeline.note("the config is read");
-        self.services.iter_mut().map(|service| service.apply()).fold(recording, Result::and)?;
+        let mut applied = recording;
+        let mut unsettled = loan;
+        for service in &mut self.services {
+            let result = service.apply();
+            unsettled.take_if(|_| result.is_ok() && service.name() == DEFAULT);
+            applied = applied.and(result);
+        }
+        self.take_back(unsettled);
+        applied?;
         if moved {
             self.metrics = endpoint;
         }
@@ -273,6 +280,7 @@ impl State {
             self.watcher.as_ref().err().cloned().into_iter().chain(self.recorder.failure()),
         );
         status.warnings.extend(unmatched::cgroups(&self.own_patterns));
+        status.warnings.extend(journal::set_aside());
         if let Some(Metrics { cgroups, .. }) =
             self.metrics_config.as_ref().filter(|it| !it.cgroups.0.is_empty())
         {

@@ -23,7 +23,7 @@ use format::{Header, Record, VERSION};
 use guardian::Guardian;
 pub use guardian::guard;
 use recovery::{Whose, recover};
-pub use recovery::{inherit, restore};
+pub use recovery::{inherit, restore, set_aside};
 
 use crate::{Doing, Result, qdisc};
 

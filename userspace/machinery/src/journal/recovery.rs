@@ -11,6 +11,7 @@ use crate::{Doing, Error, Result};
 
 /// Several times what the most members with long paths come to.
 const MAX_BYTES: u64 = 256 << 20;
+const DAMAGED: &str = "damaged";
 const PATHS_NAMED: usize = 10;
 
 #[derive(Clone, Copy)]
@@ -76,7 +77,7 @@ pub(super) fn recover(path: &Path, whose: Whose) -> Result<usize> {
         Whose::Hung(_) => {}
         _ if damage.is_empty() => fs::remove_file(path).doing(&what)?,
         Whose::Inherited => {
-            let aside = path.with_extension("damaged");
+            let aside = path.with_extension(DAMAGED);
             fs::rename(path, &aside).doing(&what)?;
             tracing::error!("{}", describe(path, &left, count, &aside).escape_debug());
         }
@@ -96,7 +97,19 @@ pub(super) fn recover(path: &Path, whose: Whose) -> Result<usize> {
 
 /// Undoes every journal that a dead daemon left. The caller holds the daemon's lock.
 pub fn restore() -> Result<usize> {
-    recover_all(Whose::Any)
+    let count = recover_all(Whose::Any)?;
+    set_aside().next().map_or(Ok(count), |warning| Err(Error(warning)))
+}
+
+/// A warning for each damaged journal that a daemon has set aside, and that nobody has seen to.
+pub fn set_aside() -> impl Iterator<Item = String> {
+    let paths = fs::read_dir(FOLDER).into_iter().flatten().flatten().map(|entry| entry.path());
+    paths.filter(|path| path.extension() == Some(DAMAGED.as_ref())).map(|path| {
+        format!(
+            "the journal {} is damaged or cut short, so settings that it names may be left as Trimtab set them. Check them, and then remove it",
+            path.display()
+        )
+    })
 }
 
 /// The same for a daemon that is starting, which a damaged journal must not stop.

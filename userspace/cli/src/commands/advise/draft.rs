@@ -42,9 +42,10 @@ impl Evidence {
         let is_called =
             self.clients > 0 || (!self.ports.is_empty() && self.burst() < 25.0 * LONG_BURST);
         match self.burst() {
-            _ if self.demoted => Kind::Batch,
             _ if is_called => Kind::Service,
+            // Docker and Kubernetes give small services low weights too.
             ..LONG_BURST if self.wakeups_per_second >= 5.0 => Kind::Service,
+            _ if self.demoted => Kind::Batch,
             LONG_BURST.. if self.cpu_mean >= BUSY => Kind::Batch,
             _ => Kind::Unclear,
         }

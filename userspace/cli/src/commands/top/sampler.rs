@@ -1,6 +1,6 @@
 //! Turns each reading of the host into panes, against the one before.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use anyhow::Result;
@@ -48,6 +48,8 @@ pub struct Sampler {
     status: Status,
     /// By cgroup id, with its own threads'.
     known: HashMap<u64, (Figures, HashMap<u32, Figures>)>,
+    /// When it knows more than this, it forgets the cgroups that have gone.
+    room: usize,
 }
 
 fn time_of_thread(id: u32) -> Option<Span> {
@@ -57,8 +59,12 @@ fn time_of_thread(id: u32) -> Option<Span> {
 
 impl Sampler {
     pub fn new() -> Result<Self> {
-        let mut sampler =
-            Self { at: now(), status: control::ask(&Request::Status)?, known: HashMap::new() };
+        let mut sampler = Self {
+            at: now(),
+            status: control::ask(&Request::Status)?,
+            known: HashMap::new(),
+            room: 1024,
+        };
         let _ = sampler.lines();
         Ok(sampler)
     }
@@ -124,6 +130,12 @@ impl Sampler {
                 );
             }
             self.known.insert(cgroup.id, present);
+        }
+        if self.known.len() > self.room {
+            let alive: HashSet<u64> =
+                Cgroup::root()?.descendants().iter().map(|it| it.id).collect();
+            self.known.retain(|id, _| alive.contains(id));
+            self.room = 2 * alive.len();
         }
         Ok((lines, footer))
     }
