@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Gathers what the guest tests need beside the binaries, and prints the folder.
-# Usage: test-files.sh [packages] [loader] [cargo]   These add the .deb and `make install`, scx_loader,
-# and a build by `cargo install`.
+# Usage: test-files.sh [packages] [loader] [cargo] [runtimes]   These add the .deb and `make install`,
+# scx_loader, a build by `cargo install`, and a Go program.
 
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
@@ -23,6 +23,12 @@ scripts/bpf-clang -g -O2 -Wall -Werror -target bpf -c tests/other-scheduler.bpf.
 if [[ " $* " = *" loader "* ]]; then
 	scripts/peers.sh scx_loader scxctl | xargs -d '\n' cp -t "$installed"
 	strip "$installed"/*
+fi
+if [[ " $* " = *" runtimes "* ]]; then
+	# Go has read cpu.max since 1.25, and Debian 13's is older.
+	[ -d "$CACHE/go" ] ||
+		micromamba create --yes --quiet --prefix "$CACHE/go" --override-channels --channel conda-forge go-nocgo=1.25 >&2
+	CGO_ENABLED=0 env -u GOROOT "$CACHE/go/bin/go" build -o "$installed/go-procs" tests/go-procs.go
 fi
 cp scripts/bpftrace/*.bt "$(scripts/released.sh)"/* "$files/"
 

@@ -42,6 +42,11 @@ struct tt_member {
 	u64 reported_bytes;
 	u64 charged_bytes; /* since then */
 	u64 breached_at;
+	u64 started_at; /* when a program last did */
+	u64 quiet_ns;   /* CPU time in periods that have not been reported */
+	u64 quiet_span_ns;
+	u32 pace; /* its use when it last ran out, in millionths of a CPU */
+	u32 slot; /* of its grant */
 };
 
 /* What amount and span_ns hold follows each. */
@@ -55,11 +60,12 @@ enum tt_report_kind {
 	TT_REPORT_BREACH,           /* bytes */
 	TT_REPORT_KILL,
 	TT_REPORT_FILES, /* they are not as the grant says */
+	TT_REPORT_START, /* the process */
 };
 
 struct tt_report {
 	enum tt_report_kind kind;
-	u32 pad;
+	u32 pace; /* for a throttled period */
 	u64 id;
 	u64 amount;
 	u64 span_ns;

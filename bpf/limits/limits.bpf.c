@@ -15,11 +15,19 @@ char _license[] SEC("license") = "GPL";
 #define MIB (1ULL << 20)
 #define MAX_DEPTH 32
 #define BREACH_INTERVAL_NS 100000000ULL
+/* A member is still shown its allowance so soon after a start, so the next is in no hurry. */
+#define START_INTERVAL_NS 100000000ULL
 
 const volatile u32 page_shift = 12;
 
 struct member_table limits_members SEC(".maps");
 struct report_ring limits_reports SEC(".maps");
+
+/* It wakes a thread that makes sure that a start's report is read at once. */
+struct {
+	__uint(type, BPF_MAP_TYPE_RINGBUF);
+	__uint(max_entries, 64 * 1024);
+} limits_starts SEC(".maps");
 
 struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY);
@@ -34,45 +42,45 @@ static __always_inline struct tt_member *member_of(u64 id)
 	return bpf_map_lookup_elem(&limits_members, &id);
 }
 
-static __always_inline u64 id_of(struct cfs_bandwidth___tt *pool)
+/* Loads through this pointer cost a tenth of what BPF_CORE_READ does. */
+static __always_inline struct task_group___tt *group_of(struct cfs_bandwidth___tt *pool)
 {
-	return BPF_CORE_READ(OUTER(pool, struct task_group___tt, cfs_bandwidth), css.cgroup, kn,
-			     id);
+	return bpf_core_cast(OUTER(pool, struct task_group___tt, cfs_bandwidth),
+			     struct task_group___tt);
 }
 
 /* What the CPUs have taken since the last refill. They can also hand back an earlier period's. */
-static __always_inline u64 drawn(struct cfs_bandwidth___tt *pool)
+static __always_inline u64 drawn(struct task_group___tt *group)
 {
-	s64 taken = BPF_CORE_READ(pool, runtime_snap) - BPF_CORE_READ(pool, runtime);
+	s64 taken = group->cfs_bandwidth.runtime_snap - group->cfs_bandwidth.runtime;
 
 	return taken > 0 ? taken : 0;
 }
 
 /* How far into its period a pool is. A timer that has stopped for idleness keeps its phase. */
-static __always_inline u64 elapsed(struct cfs_bandwidth___tt *pool)
+static __always_inline u64 elapsed(struct task_group___tt *group)
 {
-	u64 period = BPF_CORE_READ(pool, period);
+	u64 period = group->cfs_bandwidth.period;
 
-	return (bpf_ktime_get_ns() + period - BPF_CORE_READ(pool, period_timer._softexpires)) %
+	return (bpf_ktime_get_ns() + period - group->cfs_bandwidth.period_timer._softexpires) %
 	       period;
 }
 
 SEC("fentry/sched_cfs_period_timer")
 int BPF_PROG(trimtab_period, void *timer)
 {
-	struct cfs_bandwidth___tt *pool =
-		OUTER(untyped(timer), struct cfs_bandwidth___tt, period_timer);
-	u64 id = id_of(pool), used;
+	struct task_group___tt *group =
+		group_of(OUTER(timer, struct cfs_bandwidth___tt, period_timer));
+	struct list_head *waiting = &group->cfs_bandwidth.throttled_cfs_rq;
+	u64 id = group->css.cgroup->kn->id, used;
 	struct tt_member *m = member_of(id);
-	struct list_head *first;
 
 	if (!m)
 		return 0;
-	used = m->carried_ns + drawn(pool);
+	used = m->carried_ns + drawn(group);
 	m->carried_ns = 0;
-	first = BPF_CORE_READ(pool, throttled_cfs_rq.next);
-	report_period(&limits_reports, m, id, used, BPF_CORE_READ(pool, period),
-		      (u64)first != (u64)&pool->throttled_cfs_rq);
+	report_period(&limits_reports, m, id, used, group->cfs_bandwidth.period,
+		      waiting->next != waiting);
 	return 0;
 }
 
@@ -80,17 +88,13 @@ int BPF_PROG(trimtab_period, void *timer)
 SEC("fentry/throttle_cfs_rq")
 int BPF_PROG(trimtab_throttle, struct cfs_rq___tt *queue)
 {
-	struct cfs_bandwidth___tt *pool = &BPF_CORE_READ(queue, tg)->cfs_bandwidth;
-	struct tt_member *m;
-	u64 id;
+	struct task_group___tt *group = bpf_core_cast(queue->tg, struct task_group___tt);
+	u64 id = group->css.cgroup->kn->id;
+	struct tt_member *m = group->cfs_bandwidth.runtime ? NULL : member_of(id);
 
-	if (BPF_CORE_READ(pool, runtime))
-		return 0;
-	id = id_of(pool);
-	m = member_of(id);
 	if (m)
-		report_exhausted(&limits_reports, m, id, m->carried_ns + drawn(pool), elapsed(pool),
-				 BPF_CORE_READ(pool, quota));
+		report_exhausted(&limits_reports, m, id, m->carried_ns + drawn(group),
+				 elapsed(group), group->cfs_bandwidth.quota);
 	return 0;
 }
 
@@ -99,10 +103,10 @@ int BPF_PROG(trimtab_throttle, struct cfs_rq___tt *queue)
  * when the quota rises, the rise for the part of the period that is over.
  */
 SEC("fentry/__refill_cfs_bandwidth_runtime")
-int BPF_PROG(trimtab_refill, void *argument)
+int BPF_PROG(trimtab_refill, void *pool)
 {
-	struct cfs_bandwidth___tt *pool = untyped(argument);
-	u64 id = id_of(pool), quota = BPF_CORE_READ(pool, quota), before, gift;
+	struct task_group___tt *group = group_of(pool);
+	u64 id = group->css.cgroup->kn->id, quota = group->cfs_bandwidth.quota, before, gift;
 	struct tt_member *m = member_of(id);
 
 	/* The period's own refill may come by here too, with the quota unchanged. */
@@ -112,11 +116,11 @@ int BPF_PROG(trimtab_refill, void *argument)
 	m->quota_ns = quota;
 	if (before == TT_UNLIMITED || quota == TT_UNLIMITED)
 		return 0;
-	gift = drawn(pool);
+	gift = drawn(group);
 	m->carried_ns += gift;
 	if (before && quota > before)
 		gift += (quota - before) / 1024 *
-			(elapsed(pool) * 1024 / BPF_CORE_READ(pool, period));
+			(elapsed(group) * 1024 / group->cfs_bandwidth.period);
 	if (gift)
 		report(&limits_reports, TT_REPORT_REFILL, id, gift, 0, false);
 	return 0;
@@ -132,11 +136,16 @@ __noinline int watch_charge(u64 address, u64 high, u64 amount)
 	struct page_counter___tt *counter = (void *)address;
 	u64 id = BPF_CORE_READ(OUTER(counter, struct mem_cgroup___tt, memory), css.cgroup, kn, id);
 	struct tt_member *m = member_of(id);
+	struct tt_grant *grant;
 	u64 usage, step, now;
 
 	/* Swap and huge pages have counters too, for which that id was noise. */
 	if (!m || m->counter != address)
 		return 0;
+	/* While a member is shown its allowance, it has less on the books. */
+	grant = bpf_map_lookup_elem(&limits_grants, &m->slot);
+	if (grant && grant->memory_bytes && grant->memory_bytes < high)
+		high = grant->memory_bytes;
 	usage = bytes(BPF_CORE_READ(counter, usage.counter)) + amount;
 	step = high > m->reported_bytes + 16 * MIB ? (high - m->reported_bytes) / 4 : 4 * MIB;
 	m->charged_bytes += amount;
@@ -175,21 +184,56 @@ int BPF_PROG(trimtab_charge, void *argument, unsigned long pages)
 	return 0;
 }
 
-SEC("tp_btf/mark_victim")
-int BPF_PROG(trimtab_victim, struct task_struct *task)
+/* The id of the member that a cgroup is in, or 0. */
+static __always_inline u64 member_above(struct cgroup *cgroup)
 {
-	struct cgroup *cgroup = BPF_CORE_READ(task, cgroups, dfl_cgrp);
-
 	for (u32 depth = 0; depth < MAX_DEPTH && cgroup; depth++) {
 		u64 id = BPF_CORE_READ(cgroup, kn, id);
 
-		if (member_of(id)) {
-			report(&limits_reports, TT_REPORT_KILL, id, 0, 0, true);
-			break;
-		}
+		if (member_of(id))
+			return id;
 		cgroup = BPF_CORE_READ(cgroup, self.parent, cgroup);
 	}
 	return 0;
+}
+
+SEC("tp_btf/mark_victim")
+int BPF_PROG(trimtab_victim, struct task_struct *task)
+{
+	u64 id = member_above(BPF_CORE_READ(task, cgroups, dfl_cgrp));
+
+	if (id)
+		report(&limits_reports, TT_REPORT_KILL, id, 0, 0, true);
+	return 0;
+}
+
+static __always_inline int report_start(struct task_struct *task)
+{
+	u64 id = member_above(BPF_CORE_READ(task, cgroups, dfl_cgrp)), now = bpf_ktime_get_ns();
+	struct tt_member *m = member_of(id);
+	bool urgent;
+
+	if (!m)
+		return 0;
+	urgent = now - m->started_at > START_INTERVAL_NS;
+	report(&limits_reports, TT_REPORT_START, id, task->tgid, 0, urgent);
+	if (urgent)
+		bpf_ringbuf_output(&limits_starts, &id, sizeof(id), BPF_RB_FORCE_WAKEUP);
+	m->started_at = now;
+	return 0;
+}
+
+/* This comes before the new program is mapped, which gives the host a head start on it. */
+SEC("tp_btf/sched_prepare_exec")
+int BPF_PROG(trimtab_exec, struct task_struct *task)
+{
+	return report_start(task);
+}
+
+SEC("tp_btf/cgroup_attach_task")
+int BPF_PROG(trimtab_arrival, struct cgroup *cgroup, const char *path, struct task_struct *task)
+{
+	return report_start(task);
 }
 
 static long sample(u32 index, u32 *first)
@@ -209,14 +253,17 @@ static long sample(u32 index, u32 *first)
 	memcg = CSS_IN(cgroup, memory_cgrp_id___tt);
 	bpf_cgroup_release(cgroup);
 	if (group) {
-		files.quota_ns = BPF_CORE_READ(group, cfs_bandwidth.quota);
-		files.period_ns = BPF_CORE_READ(group, cfs_bandwidth.period);
+		group = bpf_core_cast(group, struct task_group___tt);
+		files.quota_ns = group->cfs_bandwidth.quota;
+		files.period_ns = group->cfs_bandwidth.period;
 	}
 	if (memcg) {
-		files.memory_high = bytes(BPF_CORE_READ(memcg, memory.high));
-		files.memory_max = bytes(BPF_CORE_READ(memcg, memory.max));
 		m->counter = (u64)&memcg->memory;
-		usage = bytes(BPF_CORE_READ(memcg, memory.usage.counter));
+		m->slot = slot;
+		memcg = bpf_core_cast(memcg, struct mem_cgroup___tt);
+		files.memory_high = bytes(memcg->memory.high);
+		files.memory_max = bytes(memcg->memory.max);
+		usage = bytes(memcg->memory.usage.counter);
 		if ((usage > m->reported_bytes + 2 * MIB || usage + 2 * MIB < m->reported_bytes) &&
 		    report(&limits_reports, TT_REPORT_USAGE, grant->id, usage, 0, false))
 			m->reported_bytes = usage;

@@ -24,6 +24,17 @@ __noinline int fill_mask(u32 plan_id, u32 class)
 	return 0;
 }
 
+/* Brings the pass forward for a quota that has risen, unless passes would take over 5% of a CPU. */
+SEC("syscall")
+int trimtab_nudge(u32 *unused)
+{
+	u64 rested = time_delta(scx_bpf_now(), pass.now);
+
+	if (!is_nohz_full(bpf_get_smp_processor_id()))
+		schedule_pass(time_delta(MIN(20 * pass.took, BUSY_PERIOD), rested));
+	return 0;
+}
+
 /* Puts the plan that the host has written to a slot in force, with one store. */
 SEC("syscall")
 int trimtab_commit(struct tt_commit_args *args)

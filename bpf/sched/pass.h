@@ -75,6 +75,11 @@ static __always_inline void read_cgroup_files(struct tt_group *g, struct share *
 		if (g->throttled_at && g->budget_ns > 0) {
 			g->throttled_ns += time_delta(pass.now, g->throttled_at);
 			g->throttled_at = 0;
+		} else if (g->throttled_at && rise) {
+			g->quota_ns = quota;
+			report_quota(g,
+				     time_delta(g->throttled_at, g->period_end - g->period_ns) ?: 1,
+				     true);
 		}
 		g->period_end = MIN(g->period_end, pass.now + period);
 	}

@@ -1,13 +1,14 @@
 //! Escra's resource allocator, with the parameters of its evaluation.
 //!
 //! A member that ends a period throttled gains `upsilon` times its share of throttled periods times
-//! the unallocated CPU, though never more than there is. One that leaves over `gamma` of its quota
+//! the unallocated CPU, though never more than there is. One that leaves over `gamma` CPUs
 //! unused loses `kappa` times its mean unused time. Memory is cut back to use plus a margin at an
 //! interval, and granted in fixed steps at the limit, after such a cut if nothing is unallocated.
 //!
-//! Three things differ. A breach of `memory.high` stands in for the paper's OOM hook. A period with
+//! Four things differ. Unused time is counted against the present quota: against each period's own, as
+//! the paper writes it, one rise is taken back several times over, down to the floor. A breach of `memory.high` stands in for the paper's OOM hook. A period with
 //! no report counts as unused, since the kernel sends none for an idle cgroup. And a member that is
-//! throttled with nothing unallocated asks for an equal share, where the paper's would wait.
+//! throttled with nothing unallocated asks the host for its fair part, where the paper's would wait.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -19,8 +20,8 @@ params! {
     pub struct Params {
         /// How fast a throttled member's quota grows.
         upsilon: f64 = 20.0 => 0.0..=1000.0,
-        /// The share of its quota that a member may leave unused.
-        gamma: f64 = 0.2 => 0.0..=1.0,
+        /// The CPUs that a member may leave unused.
+        gamma: f64 = 0.2 => 0.0..=1000.0,
         /// The share of its mean unused time that it then loses.
         kappa: f64 = 0.8 => 0.0..=1.0,
         /// The periods over which throttling and unused time are averaged.
@@ -38,7 +39,7 @@ const IDLE_CHECK: Span = Span::millis(100);
 
 struct Container {
     member: Member,
-    /// Whether each of the last periods ended throttled, and what it left unused.
+    /// Whether each of the last periods ended throttled, and what it used.
     periods: VecDeque<(bool, Cpus)>,
     heard: Time,
     used: Bytes,
@@ -83,18 +84,20 @@ impl Escra {
         let (app, share) = (container.member.app, container.member.cpu?);
         let (quota, periods) = (share.limit, &mut container.periods);
         periods.truncate(self.params.window - 1);
-        periods.push_front((throttled, quota - used));
+        periods.push_front((throttled, used));
         let count = periods.len() as f64;
         let throttles = periods.iter().filter(|(throttled, _)| *throttled).count() as f64 / count;
-        let unused = periods.iter().map(|(_, unused)| *unused).sum::<Cpus>() * (1.0 / count);
+        let unused = periods.iter().map(|(_, used)| quota - *used).sum::<Cpus>() * (1.0 / count);
 
         let (wanted, reason) = if throttled {
             let free = self.unallocated(app).cpu;
-            let equal = self.budgets.get(&app)?.cpu * (1.0 / self.members(app).count() as f64);
             let grown = quota + free * (throttles * self.params.upsilon).min(1.0);
-            (if free < Cpus::millis(10) { grown.max(equal) } else { grown }, Reason::Pressure)
-        } else if quota - used > quota * self.params.gamma {
-            (quota - unused * self.params.kappa, Reason::Slack)
+            (
+                if free < Cpus::millis(10) { self.budgets.get(&app)?.cpu } else { grown },
+                Reason::Pressure,
+            )
+        } else if quota - used > Cpus::ONE * self.params.gamma {
+            ((quota - unused * self.params.kappa).max(used), Reason::Slack)
         } else {
             return None;
         };

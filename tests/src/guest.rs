@@ -18,15 +18,16 @@ pub fn require_guest() {
     );
 }
 
-/// Polls until there is a value.
+/// Polls until there is a value. The variable PATIENCE, in seconds, has it give up sooner.
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
-    let began = Instant::now();
+    let seconds = std::env::var("PATIENCE").ok().and_then(|it| it.parse().ok());
+    let (began, patience) = (Instant::now(), seconds.map_or(PATIENCE, Duration::from_secs));
     loop {
         if let Some(value) = probe() {
             return value;
         }
-        assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(began.elapsed() < patience, "gave up waiting for {what}");
         std::thread::sleep(Duration::from_millis(50));
     }
 }

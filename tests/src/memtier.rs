@@ -25,8 +25,13 @@ impl Drop for Zram {
     }
 }
 
-/// A config for the cgroup `db`, with `rest` under its `[[memtier.target]]`.
+/// As [`reclaiming`], with only whole batches moved.
 pub fn config(slow: &str, rest: &str) -> String {
+    reclaiming(slow, &format!("reclaim = false\n{rest}"))
+}
+
+/// A config for the cgroup `db`, with `rest` under its `[[memtier.target]]`.
+pub fn reclaiming(slow: &str, rest: &str) -> String {
     format!("[[memtier.target]]\ncgroup = 'db'\nslow = '{slow}'\nepoch = '2s'\n{rest}\n")
 }
 

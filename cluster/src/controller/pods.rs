@@ -30,12 +30,17 @@ fn amount(list: Option<&BTreeMap<String, Quantity>>, resource: Resource) -> Opti
 impl Placed {
     pub fn of(pod: Pod) -> Option<Self> {
         let (spec, mut annotations) = (pod.spec?, pod.metadata.annotations.unwrap_or_default());
-        if matches!(
-            pod.status.and_then(|status| status.phase).as_deref(),
-            Some("Succeeded" | "Failed")
-        ) {
+        let status = pod.status.unwrap_or_default();
+        if matches!(status.phase.as_deref(), Some("Succeeded" | "Failed")) {
             return None;
         }
+        // The kubelet may defer a resize, so what it has applied counts. The pod's own entry in the
+        // status is not read, since that can be a copy of the quota that we move.
+        let applied = |container: &Container| {
+            let lists = [&status.container_statuses, &status.init_container_statuses];
+            let mut each = lists.into_iter().flatten().flatten();
+            each.find(|it| it.name == container.name)?.resources.as_ref()
+        };
         // As the kubelet sizes the pod's cgroup: sidecars run beside the containers, and others before.
         let inits = spec.init_containers.iter().flatten();
         let (sidecars, before): (Vec<&Container>, Vec<_>) =
@@ -44,7 +49,7 @@ impl Placed {
                      of: fn(&ResourceRequirements, Resource) -> Option<u64>,
                      absent: Option<u64>| {
             let own = |container: &Container| {
-                container.resources.as_ref().and_then(|it| of(it, resource)).or(absent)
+                applied(container).or(container.resources.as_ref()).and_then(|it| of(it, resource)).or(absent)
             };
             let mut running = spec.containers.iter().chain(sidecars.iter().copied());
             let summed =
@@ -108,6 +113,13 @@ mod tests {
             (placed.bounds.ceiling, &*placed.uid),
             (Each { cpu: None, memory: Some(3 << 20) }, "u")
         );
+        pod["spec"]["containers"][0]["name"] = "resized".into();
+        pod["status"] = json!({
+            "resources": { "limits": { "cpu": "15m" } },
+            "containerStatuses": [{ "name": "resized", "resources": { "requests": { "cpu": "20m" } } }],
+        });
+        let deferred = Placed::of(serde_json::from_value(pod.clone()).unwrap()).unwrap().bounds;
+        assert_eq!((deferred.floor.cpu, deferred.ceiling.cpu), (70, None));
         pod["status"] = json!({ "phase": "Succeeded" });
         assert_eq!(Placed::of(serde_json::from_value(pod).unwrap()), None);
     }

@@ -2,18 +2,22 @@
 //!
 //! Calls here can block, for as long as another process holds its address space or a disk takes.
 
+mod compression;
 pub mod damon;
 mod maps;
 mod migrate;
 mod pagemap;
 mod survey;
 mod tier;
+mod tlb;
 
 use std::ops::Range;
 
-pub use migrate::{Direction, Moved, Mover, Order};
+pub use compression::{Swap, incompressible};
+pub use migrate::{Direction, Moved, Mover, Order, origins};
 pub use survey::{Census, Immovable, Layout, Survey, survey};
 pub use tier::Tier;
+pub use tlb::flush_tlb;
 
 /// Addresses in a process.
 pub type Addresses = Range<u64>;

@@ -58,7 +58,7 @@ fn vectors(ranges: impl Iterator<Item = Addresses>) -> Vec<libc::iovec> {
 }
 
 /// A range that has changed since the survey fails alone, and shows as stuck.
-fn advise(process: &OwnedFd, parts: &[Addresses], advice: libc::c_int) {
+pub(crate) fn advise(process: &OwnedFd, parts: &[Addresses], advice: libc::c_int) {
     for vector in vectors(parts.iter().cloned()) {
         // SAFETY: the vector is valid, and its addresses are followed only in the other process,
         // whose contents these two kinds of advice leave as they are.
@@ -76,7 +76,7 @@ fn advise(process: &OwnedFd, parts: &[Addresses], advice: libc::c_int) {
 }
 
 /// Reads a byte of each page, which maps it. Advice alone would leave it in the swap cache.
-fn touch(pid: u32, pages: &[u64]) {
+pub(crate) fn touch(pid: u32, pages: &[u64]) {
     for pages in pages.chunks(IOV_MAX) {
         let (mut sink, remote) =
             ([0u8; IOV_MAX], vectors(pages.iter().map(|page| *page..page + 1)));
@@ -95,7 +95,7 @@ fn touch(pid: u32, pages: &[u64]) {
     }
 }
 
-fn pages(
+pub(crate) fn pages(
     pagemap: &Pagemap,
     parts: &[Addresses],
     wanted: impl Fn(Entry) -> bool,
@@ -109,6 +109,18 @@ fn pages(
 
 fn addresses(pages: &[(u64, Entry)]) -> Vec<u64> {
     pages.iter().map(|(address, _)| *address).collect()
+}
+
+/// For each batch of a process, the node other than the slow one that has its first or last page.
+pub fn origins(pid: u32, batches: &[Vec<Addresses>], slow: u32) -> io::Result<Vec<Option<u32>>> {
+    let pagemap = Pagemap::open(pid)?;
+    let origin = |parts: &Vec<Addresses>| {
+        let present = addresses(&pages(&pagemap, parts, Entry::is_present)?);
+        let ends: Vec<u64> = present.first().into_iter().chain(present.last()).copied().collect();
+        let nodes = move_pages(pid, &ends, None)?.into_iter();
+        Ok(nodes.filter_map(|node| u32::try_from(node).ok()).find(|node| *node != slow))
+    };
+    batches.iter().map(origin).collect()
 }
 
 /// Carries out one target's orders.

@@ -88,6 +88,16 @@ impl Tier {
             .collect()
     }
 
+    /// The node to promote a process's pages to: this one if its `cpuset.mems` has it, or else another.
+    pub fn way_home(self, pid: u32, wanted: Option<u32>) -> Option<u32> {
+        let status = read(format!("/proc/{pid}/status")).ok()?;
+        let list = status.lines().find_map(|line| line.strip_prefix("Mems_allowed_list:"));
+        let allowed = list.and_then(|list| list.trim().parse::<CpuSet>().ok());
+        let is_allowed =
+            |node: &u32| allowed.as_ref().is_none_or(|set| set.iter().any(|it| it.0 == *node));
+        wanted.into_iter().chain(self.fast_nodes()).find(is_allowed)
+    }
+
     /// How much more it can take without anything else having to make way.
     pub fn room(self) -> Bytes {
         match self {

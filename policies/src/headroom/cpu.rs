@@ -10,12 +10,14 @@ use super::Params;
 
 const PERIODS_KEPT: usize = 4;
 /// Each write of `cpu.max` walks every cgroup of the host, so small savings are not worth one.
-const WORTH_LOWERING: f64 = 0.9;
-const LEAST_SAVING: Cpus = Cpus::millis(10);
+const WORTH_LOWERING: f64 = 0.95;
+const LEAST_SAVING: Cpus = Cpus::millis(5);
 /// The kernel hands quota to each CPU 5 ms at a time, so threads on several CPUs can run out with
 /// quota unused. Such a member gets one of these more, which it keeps for some seconds.
 const KERNEL_SLICE: Span = Span::millis(5);
 const CUSHION_KEPT: f64 = 0.98;
+/// What a member gains when it runs out after a silence, or for a second time in a period.
+const WAKING: Cpus = Cpus::millis(100);
 /// Less than this is housekeeping.
 const BUSY: Cpus = Cpus::millis(10);
 
@@ -29,6 +31,8 @@ pub(super) struct Quota {
     cushion: Cpus,
     /// The limit at which it first ran out in this period.
     ran_out_at: Option<Cpus>,
+    /// It did that after a silence, and may well fall silent again.
+    woke: bool,
     heard: Time,
     busy_at: Time,
 }
@@ -43,6 +47,7 @@ impl Quota {
             recent: [share.limit; PERIODS_KEPT],
             cushion: Cpus(0),
             ran_out_at: None,
+            woke: false,
             heard: now,
             busy_at: now,
         })
@@ -66,10 +71,17 @@ impl Quota {
 
     pub fn exhausted(&mut self, now: Time, pace: Cpus, out: &mut Decisions<Limits>) {
         let limit = self.share.limit;
+        // A pace taken late in the period understates work that has only just begun.
+        let least = match self.ran_out_at {
+            Some(_) => limit * 2.0 + WAKING,
+            None if now - self.heard > self.period * 3 => limit + WAKING,
+            None => limit * 1.1,
+        };
+        self.woke |= now - self.heard > self.period * 3;
         self.ran_out_at.get_or_insert(limit);
         self.heard = now;
-        // A pace taken early in the period overstates a short burst, so the step is bounded.
-        let wanted = (pace * 1.1).clamp(limit * 1.1, limit * 2.0 + Cpus::millis(200));
+        // One taken early overstates a short burst.
+        let wanted = (pace * 1.1).clamp(least, limit * 2.0 + Cpus::millis(200));
         self.ask(wanted.max(self.asked), Reason::Pressure, out);
     }
 
@@ -94,6 +106,9 @@ impl Quota {
         if throttled {
             let wanted = self.share.limit * 2.0 + Cpus::millis(200);
             return self.ask(wanted.max(self.asked), Reason::Pressure, out);
+        }
+        if std::mem::take(&mut self.woke) {
+            return;
         }
         let peak = self.recent.iter().copied().max().unwrap_or_default();
         let wanted = (peak * (1.0 + params.cpu_margin) + self.cushion).max(params.idle_cpu);

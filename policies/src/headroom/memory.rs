@@ -65,7 +65,7 @@ pub(super) struct Pool {
     budget: Bytes,
     holders: BTreeMap<MemberId, Holder>,
     stale: bool,
-    /// As of the last plan, a member that is no stream had under half of its headroom.
+    /// As of the last plan, a member that neither streams nor refaults had under half of its headroom.
     cramped: bool,
     /// Likewise, one that refaults could not have more.
     hungry: bool,
@@ -145,13 +145,14 @@ impl Pool {
         let margin = params.memory_margin;
         let if_growing =
             |holder: &Holder, amount| if holder.is_growing() { amount } else { Bytes(0) };
+        let warm = |holder: &Holder| holder.usage.pinned + holder.allowed.min(holder.usage.warm);
         let rounds: [&dyn Fn(&Holder) -> Bytes; 9] = [
             &|holder| holder.usage.pinned.min(holder.asked),
             &|holder| holder.share.floor.max(holder.usage.pinned + BREATHING_ROOM),
             &|holder| if_growing(holder, holder.usage.pinned + margin * 0.5),
+            &warm,
+            &|holder| warm(holder) + margin * if holder.is_growing() { 1.0 } else { 0.5 },
             &|holder| if holder.is_protected(now, params) { holder.own() } else { Bytes(0) },
-            &|holder| holder.usage.pinned + holder.allowed.min(holder.usage.warm),
-            &|holder| if_growing(holder, holder.usage.pinned + margin),
             &|holder| holder.own() + BREATHING_ROOM,
             &|holder| if_growing(holder, holder.own() + margin + holder.surge),
             &|holder| holder.own() + margin,
@@ -196,7 +197,8 @@ impl Pool {
         for ((id, holder), given) in self.holders.iter_mut().zip(split.given()) {
             let limit = Bytes(*given);
             let comfortable = (holder.own() + params.memory_margin * 0.5).min(holder.share.ceiling);
-            self.cramped |= limit < comfortable && !holder.is_streaming();
+            self.cramped |=
+                limit < comfortable && !holder.is_streaming() && !holder.is_protected(now, params);
             let reason = if limit > holder.asked + NOTICEABLE {
                 match () {
                     () if holder.usage.refaulted > Bytes(0) => Reason::Refaults,

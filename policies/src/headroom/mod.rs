@@ -12,11 +12,11 @@ params! {
     /// Settings of [`Headroom`].
     pub struct Params {
         /// The CPU that a member has above its recent peak, as a share of that peak.
-        cpu_margin: f64 = 0.03 => 0.0..=10.0,
+        cpu_margin: f64 = 0.01 => 0.0..=10.0,
         /// The CPU that an idle member keeps.
-        idle_cpu: Cpus = Cpus::millis(15),
+        idle_cpu: Cpus = Cpus::millis(10),
         /// The memory that a member has above its use. One that is growing gets more.
-        memory_margin: Bytes = Bytes::mib(64) => Bytes::mib(16)..=Bytes::mib(1 << 20),
+        memory_margin: Bytes = Bytes::mib(24) => Bytes::mib(16)..=Bytes::mib(1 << 20),
         /// How long refaults protect a member's page cache, and how long idleness takes to expose it.
         patience: Span = Span::secs(30) => Span::secs(1)..=Span::secs(86400),
     }

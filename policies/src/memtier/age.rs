@@ -64,8 +64,8 @@ impl Policy for Age {
         self.atlas.place(
             now,
             out,
-            |batch, tick| batch.missed && idle(batch, tick),
-            |batch, tick| batch.used && !idle(batch, tick),
+            |batch, tick, _, _| batch.missed && idle(batch, tick),
+            |batch, tick, _| batch.used && !idle(batch, tick),
         );
     }
 }

@@ -42,6 +42,10 @@ impl<T: Copy> Atlas<T> {
         Some((sheet, tick))
     }
 
+    pub fn epoch(&self, target: TargetId) -> Option<Span> {
+        Some(self.clocks.get(&target)?.epoch)
+    }
+
     /// Takes in targets and segments. A batch that has just got pages starts as `fresh` makes it.
     /// Returns those, and the batches that have come back to DRAM.
     pub fn follow(
@@ -72,14 +76,16 @@ impl<T: Copy> Atlas<T> {
     }
 
     /// At the end of each epoch of a target, demotes its batches that are cold and promotes those
-    /// that are hot.
+    /// that are hot. `cold` is also told whether a batch has pages in the slow tier already. Says
+    /// whether it has demoted any.
     pub fn place(
         &mut self,
         now: Time,
         out: &mut Decisions<Memtier>,
-        cold: impl Fn(&T, Tick) -> bool,
-        hot: impl Fn(&T, Tick) -> bool,
-    ) {
+        cold: impl Fn(&mut T, Tick, TargetId, bool) -> bool,
+        hot: impl Fn(&T, Tick, TargetId) -> bool,
+    ) -> bool {
+        let mut demotes = false;
         for (target, clock) in &mut self.clocks {
             let ended = (now - clock.start).0 / clock.epoch.0.max(1);
             out.wake_at(clock.start + clock.epoch * (ended + 1));
@@ -89,16 +95,26 @@ impl<T: Copy> Atlas<T> {
             let tick = clock.tick(now);
             for Sheet { segment, batches } in self
                 .sheets
-                .values()
-                .map(Box::as_ref)
+                .values_mut()
+                .map(Box::as_mut)
                 .filter(|sheet| sheet.segment.target == *target)
             {
-                let demote =
-                    segment.fast.iter().filter(|index| cold(&batches[*index], tick)).collect();
-                let promote =
-                    segment.slow.iter().filter(|index| hot(&batches[*index], tick)).collect();
+                let demote = segment
+                    .fast
+                    .iter()
+                    .filter(|index| {
+                        cold(&mut batches[*index], tick, *target, segment.slow.contains(*index))
+                    })
+                    .collect();
+                let promote = segment
+                    .slow
+                    .iter()
+                    .filter(|index| hot(&batches[*index], tick, *target))
+                    .collect();
+                demotes |= !Batches::is_empty(demote);
                 out.place(segment.id, demote, promote);
             }
         }
+        demotes
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod age;
 mod atlas;
+mod reclaim;
 pub mod sol;
 
 use trimtab_policy::{Entry, memtier::Memtier};

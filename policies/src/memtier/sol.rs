@@ -4,14 +4,19 @@
 //! from that belief sets its pace: the nearer the draw is to the line between hot and cold, the sooner
 //! the next scan. So batches that are plainly one or the other cost little. A scan also weakens the
 //! evidence that it contradicts, which lets a belief turn round within an epoch.
+//!
+//! What batches cannot part is left to the kernel's reclaim; see `reclaim.rs`.
+
+use std::collections::BTreeSet;
 
 use rand::SeedableRng;
 use rand_distr::{Beta, Distribution};
 use rand_xoshiro::Xoshiro256PlusPlus;
-use trimtab_policy::memtier::{Batches, Event, Memtier, Pace};
+use trimtab_policy::memtier::{Batches, Event, Memtier, Pace, TargetId};
 use trimtab_policy::{Decisions, Policy, Time, params};
 
 use super::atlas::{Atlas, TICKS_PER_EPOCH, Tick};
+use super::reclaim::Reclaimer;
 
 params! {
     /// Settings of [`Sol`].
@@ -44,6 +49,8 @@ struct Belief {
     /// How often it has come back to DRAM without proving to be hot.
     regrets: u8,
     pace: Pace,
+    /// It went whole, and not page by page.
+    demoted: bool,
 }
 
 impl Belief {
@@ -84,6 +91,9 @@ pub struct Sol {
     params: Params,
     atlas: Atlas<Belief>,
     random: Xoshiro256PlusPlus,
+    reclaimer: Reclaimer,
+    /// The targets whose anonymous memory the kernel can take page by page.
+    sifted: BTreeSet<TargetId>,
 }
 
 impl Policy for Sol {
@@ -93,20 +103,29 @@ impl Policy for Sol {
     const PURPOSE: &str = "Learns which batches are cold by Thompson sampling, and scans most where it is least sure.";
 
     fn new(params: Params, seed: u64) -> Self {
-        Self { params, atlas: Atlas::new(), random: Xoshiro256PlusPlus::seed_from_u64(seed) }
+        let (random, (reclaimer, sifted)) =
+            (Xoshiro256PlusPlus::seed_from_u64(seed), Default::default());
+        Self { params, atlas: Atlas::new(), random, reclaimer, sifted }
     }
 
     fn event(&mut self, now: Time, event: &Event, out: &mut Decisions<Memtier>) {
-        let fresh =
-            |since| Belief { hits: 0.0, misses: 0.0, since, regrets: 0, pace: Pace::FASTEST };
+        let fresh = |since| Belief {
+            hits: 0.0,
+            misses: 0.0,
+            since,
+            regrets: 0,
+            pace: Pace::FASTEST,
+            demoted: false,
+        };
         if let Some((id, _, back)) = self.atlas.follow(now, event, fresh)
             && let Some((sheet, tick)) = self.atlas.sheet(id, now)
         {
             let doubtful: Batches =
                 back.iter().filter(|index| !sheet.batches[*index].is_hot()).collect();
             for index in doubtful.iter() {
-                let regrets = (sheet.batches[index].regrets + 1).min(MOST_REGRETS);
-                sheet.batches[index] = Belief { regrets, ..fresh(tick) };
+                let Belief { regrets, demoted, .. } = sheet.batches[index];
+                sheet.batches[index] =
+                    Belief { regrets: (regrets + 1).min(MOST_REGRETS), demoted, ..fresh(tick) };
             }
             out.scan(id, doubtful, Pace::FASTEST);
         } else if let Event::Scanned { segment, looked, hit } = *event
@@ -127,15 +146,29 @@ impl Policy for Sol {
                 }
             }
             (0..).zip(repaced).for_each(|(pace, batches)| out.scan(segment, batches, Pace(pace)));
+        } else if let Event::Reading(target, reading) = event
+            && let Some(epoch) = self.atlas.epoch(*target)
+        {
+            self.sifted.extend((reading.anonymous.spare.0 > 0).then_some(*target));
+            self.reclaimer.hear(now, *target, reading, epoch, out);
         }
     }
 
     fn decide(&mut self, now: Time, out: &mut Decisions<Memtier>) {
         let (idle, threshold) =
             ((self.params.idle * f64::from(TICKS_PER_EPOCH)) as Tick, self.params.threshold);
-        let cold = |belief: &Belief, tick: Tick| {
-            belief.mean() < threshold && tick.wrapping_sub(belief.since) >= idle << belief.regrets
+        // Where the kernel has sifted a batch, it knows better which of the pages are in use.
+        let is_sifted = |target| self.sifted.contains(&target);
+        let cold = |belief: &mut Belief, tick: Tick, target, is_parted: bool| {
+            let is_idle = tick.wrapping_sub(belief.since) >= idle << belief.regrets;
+            let goes = belief.mean() < threshold && is_idle && !(is_parted && is_sifted(target));
+            belief.demoted = goes || (belief.demoted && is_parted);
+            goes
         };
-        self.atlas.place(now, out, cold, |belief, _| belief.is_hot());
+        let hot =
+            |belief: &Belief, _, target| belief.is_hot() && (belief.demoted || !is_sifted(target));
+        if self.atlas.place(now, out, cold, hot) {
+            self.reclaimer.excuse();
+        }
     }
 }

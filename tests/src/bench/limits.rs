@@ -19,12 +19,17 @@ const WARM_UP: usize = 2;
 const SECONDS: usize = 8;
 const READINGS_A_SECOND: usize = 10;
 
-/// Requests a second, in each second.
-const LOADS: [(&str, [f64; SECONDS]); 3] = [
-    ("fixed", [2000.0; SECONDS]),
-    ("bursty", [300.0, 3000.0, 300.0, 300.0, 300.0, 3000.0, 300.0, 300.0]),
-    ("stepped", [500.0, 500.0, 1500.0, 1500.0, 3000.0, 3000.0, 1000.0, 1000.0]),
+/// Requests a second, in each tenth of a second.
+type Rates = fn(usize) -> f64;
+
+/// The last has spikes that a static limit, sized by the second, does not hold. It is left out of the means.
+const LOADS: [(&str, Rates); 4] = [
+    ("fixed", |_| 2000.0),
+    ("bursty", |tenth| if tenth / 10 % 4 == 1 { 3000.0 } else { 300.0 }),
+    ("stepped", |tenth| [500.0, 1500.0, 3000.0, 1000.0][tenth / 20]),
+    ("spiky", |tenth| if (10..13).contains(&(tenth % 20)) { 4000.0 } else { 300.0 }),
 ];
+const AVERAGED: usize = 3;
 /// The run with no limits comes first, since it gives the static limits their peaks.
 const LIMITERS: [&str; 5] = ["no limits", "static", "percentile", "escra", "headroom"];
 
@@ -91,26 +96,27 @@ fn recommend(members: &[Cgroup; 3], readings: &[[Reading; 3]]) {
 }
 
 /// Sends Poisson arrivals, and asks for a report when the warm-up and the load have ended.
-fn generate(rates: &[f64; SECONDS], start: u64) {
+fn generate(rates: Rates, start: u64) {
     become_realtime();
     let (socket, mut random) =
         (UnixDatagram::unbound().expect("a socket"), SmallRng::seed_from_u64(1));
     let send = |due: u64| _ = socket.send_to(&due.to_ne_bytes(), API_SOCKET).expect("the service");
     let mut due = start;
-    for (second, rate) in (1..).zip([rates[0]; WARM_UP].iter().chain(rates)) {
-        while due < start + second * SECOND {
+    for tenth in 0..(WARM_UP + SECONDS) * 10 {
+        let rate = rates(tenth.saturating_sub(WARM_UP * 10));
+        while due < start + (tenth as u64 + 1) * SECOND / 10 {
             sleep_until(due);
             send(due);
             due += (random.sample::<f64, _>(Exp1) * 1e9 / rate) as u64;
         }
-        if [WARM_UP, WARM_UP + SECONDS].contains(&(second as usize)) {
+        if [WARM_UP * 10, (WARM_UP + SECONDS) * 10].contains(&(tenth + 1)) {
             send(REPORT);
         }
     }
 }
 
 /// With a `history` of the same load to begin from, the recommender sets the limits.
-fn measure(app: &App<3>, api: &mut Process, rates: &[f64; SECONDS], history: Option<&Run>) -> Run {
+fn measure(app: &App<3>, api: &mut Process, rates: Rates, history: Option<&Run>) -> Run {
     let members = &app.members;
     let throttled = || {
         members.iter().map(|member| member.number("cpu.stat", "throttled_usec")).sum::<f64>() / 1e3
@@ -191,12 +197,13 @@ pub fn run() {
         "CPU slack",
         "Memory slack, MiB",
     ];
-    let table =
-        Table::new("A service, memcached and an idle member. Instruction-counted.", &heading);
+    let table = Table::new("A service, memcached and an idle member", &heading);
+    let is_wanted = |(index, limiter): &(usize, &str)| *index < 2 || super::is_wanted(limiter);
     let mut means = [[0.0; 3]; LIMITERS.len()];
-    for (load, rates) in &LOADS {
+    for (number, (load, rates)) in LOADS.into_iter().enumerate() {
+        let is_averaged = number < AVERAGED;
         let mut runs: Vec<Run> = Vec::new();
-        for (index, limiter) in LIMITERS.into_iter().enumerate() {
+        for (index, limiter) in LIMITERS.into_iter().enumerate().filter(is_wanted) {
             for (number, member) in app.members.iter().enumerate() {
                 ["cpu.max", "memory.high", "memory.max"]
                     .iter()
@@ -214,7 +221,7 @@ pub fn run() {
             runs.push(run);
             daemon.into_iter().for_each(Daemon::stop);
 
-            let (run, [cpu, memory]) = (&runs[index], runs[index].slack());
+            let (run, [cpu, memory]) = (&runs[runs.len() - 1], runs[runs.len() - 1].slack());
             let ratio = run.latency.p99 / runs[0].latency.p99;
             let finite = |value: f64, digits: usize| {
                 if value.is_finite() { format!("{value:.digits$}") } else { "-".to_owned() }
@@ -231,7 +238,9 @@ pub fn run() {
                 &format!("{load}, {limiter}"),
                 Some(cells.map(|(value, digits)| finite(value, digits)).into()),
             );
-            if let Some([static_cpu, static_memory]) = runs.get(1).map(Run::slack) {
+            if let Some([static_cpu, static_memory]) =
+                runs.get(1).filter(|_| is_averaged).map(Run::slack)
+            {
                 let figures = [
                     ratio,
                     100.0 * (1.0 - cpu / static_cpu),
@@ -240,17 +249,19 @@ pub fn run() {
                 means[index]
                     .iter_mut()
                     .zip(figures)
-                    .for_each(|(mean, figure)| *mean += figure / LOADS.len() as f64);
+                    .for_each(|(mean, figure)| *mean += figure / AVERAGED as f64);
             }
         }
-        if *load == "stepped" {
+        if load == "stepped" {
             plot(&runs);
         }
     }
     let heading =
         ["Limits", "p99 / no limits", "CPU slack below static", "Memory slack below static"];
-    let table = Table::new("Averaged over the loads.", &heading);
-    for (limiter, [ratio, cpu, memory]) in LIMITERS.iter().zip(means).skip(1) {
+    let table = Table::new("Averaged over the first three loads", &heading);
+    for (limiter, [ratio, cpu, memory]) in
+        LIMITERS.iter().zip(means).skip(1).filter(|(_, it)| it[0] > 0.0)
+    {
         table.row(
             limiter,
             Some(vec![format!("{ratio:.2}"), format!("{cpu:.0}%"), format!("{memory:.0}%")]),

@@ -9,7 +9,7 @@ use crate::guest::{self, Process, read, sh, wait_until, write};
 use crate::limits::{App, config};
 use crate::load::spin;
 
-fn answers() {
+pub fn answers() {
     let heading = [
         "Policy",
         "Idle CPU",
@@ -18,10 +18,7 @@ fn answers() {
         "Longest stall in 400 MiB, ms",
         "With small pages",
     ];
-    let table = Table::new(
-        "A shrunk member starts to spin, or to allocate with no swap. Instruction-counted.",
-        &heading,
-    );
+    let table = Table::new("A shrunk member starts to spin, or to allocate with no swap", &heading);
     for (name, rest) in [
         ("escra", "[limits]\npolicy = 'escra'".to_owned()),
         ("headroom", String::new()),
@@ -48,18 +45,18 @@ fn answers() {
 }
 
 /// The seconds that BPF has run in its hooks, while `bpf_stats_enabled` is on. What the daemon calls
-/// is in the daemon's own time.
+/// is in the daemon's own time, and the watch on waits costs the same with no members.
 fn bpf_time() -> f64 {
     let programs: Vec<Value> = sh("bpftool -j prog").json();
     programs
         .iter()
-        .filter(|program| program["type"] != "syscall")
+        .filter(|program| program["type"] != "syscall" && program["name"] != "trimtab_watch")
         .filter_map(|program| program["run_time_ns"].as_f64())
         .sum::<f64>()
         / 1e9
 }
 
-fn cost() {
+pub fn cost() {
     let heading = ["Members", "Periods/s", "Writes/s", "Daemon, % of a CPU", "BPF, %", "Both, %"];
     let table = Table::new(
         "Members that run in every period, with a burst each minute. Instruction-counted.",
@@ -69,17 +66,21 @@ fn cost() {
     let slice = read("/proc/sys/kernel/sched_cfs_bandwidth_slice_us");
     write("/proc/sys/kernel/sched_cfs_bandwidth_slice_us", "10");
     write("/proc/sys/kernel/bpf_stats_enabled", "1");
-    for count in [120, 400, 1200] {
+    for (count, busy) in [(120, 120), (1200, 1200), (10_000, 0)]
+        .into_iter()
+        .filter(|it| super::is_wanted(&it.0.to_string()))
+    {
         let parent = Cgroup::new("shop");
         let members: Vec<Cgroup> =
             (0..count).map(|member| Cgroup::new(&format!("shop/{member}"))).collect();
-        let _crowd = Process::ready(&format!("trimtab-load crowd {count}"));
+        let _crowd = Process::ready(&format!("trimtab-load crowd {busy}"));
         let daemon = Daemon::with_config(&config(f64::from(count) / 10.0, count * 128, ""));
         wait_until("the members to shrink", || {
             members.iter().filter(|member| member.cpu_limit() > 0.05).count() < members.len() / 20
         });
         let status =
             || request(&json!({ "request": "status" })).expect("a status")["limits"].take();
+        wait_until("first limits", || status()["warnings"] == json!([]));
         let (before, began) = (status(), std::time::Instant::now());
         let [bpf, own] = guest::rates(4.0, || [bpf_time(), daemon.process.cpu_time()]);
         let (after, window) = (status(), began.elapsed().as_secs_f64());
@@ -92,7 +93,7 @@ fn cost() {
         };
         let shares = [own, bpf, own + bpf].map(|share| format!("{:.2}", 100.0 * share));
         table.row(
-            &count.to_string(),
+            &format!("{count}{}", if busy == 0 { ", idle" } else { "" }),
             Some([&[rate("periods"), rate("changes")], &shares[..]].concat()),
         );
         daemon.stop();
@@ -100,9 +101,4 @@ fn cost() {
     }
     write("/proc/sys/kernel/bpf_stats_enabled", "0");
     write("/proc/sys/kernel/sched_cfs_bandwidth_slice_us", &slice);
-}
-
-pub fn run() {
-    answers();
-    cost();
 }

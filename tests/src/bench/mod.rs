@@ -30,6 +30,11 @@ const LAYERS: &str = r#"'[
     {"name": "batch", "matches": [[{"CgroupPrefix": "batch/"}]], "kind": {"Open": {}}},
     {"name": "rest", "matches": [[]], "kind": {"Open": {"preempt": true}}}]'"#;
 
+/// The variable ONLY may name some of a table's rows, for a quicker look.
+fn is_wanted(row: &str) -> bool {
+    std::env::var("ONLY").map_or(true, |rows| rows.split(',').any(|it| it == row))
+}
+
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Suite {
     /// Other people's programs, alone and beside batch work, in a guest with CPUs in lock step.
@@ -58,12 +63,16 @@ enum Suite {
     Cores,
     /// An application under each way of limiting it, with a plot in /host/out/limits.dat.
     Limits,
-    /// How fast limits are raised, and the cost of many members.
+    /// How fast limits are raised.
+    Answers,
+    /// The cost of many members.
     Members,
     /// Tiering a hot set that is scattered in batches, and that moves.
     Batches,
     /// Tiering one that is scattered page by page.
     Pages,
+    /// Tiering cold page cache.
+    Cache,
     /// Tiering memcached under skewed reads.
     Store,
     /// Policies on an agent, behind a bus with Wave's costs.
@@ -104,9 +113,11 @@ pub fn run(args: &Args) {
             Suite::Daemon => daemon::run(),
             Suite::Cores => cores::run(),
             Suite::Limits => limits::run(),
-            Suite::Members => members::run(),
+            Suite::Answers => members::answers(),
+            Suite::Members => members::cost(),
             Suite::Batches => tiering::batches(),
             Suite::Pages => tiering::pages(),
+            Suite::Cache => tiering::cache(),
             Suite::Store => tiering::store(),
             Suite::Offload => offload::run(),
             Suite::Wake => wake::run(),

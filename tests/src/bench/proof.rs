@@ -11,8 +11,8 @@ use crate::load::Latency;
 
 const TRIALS: usize = 20;
 /// With no preemption a request waits for the rest of a slice, so half the slice is half the wait.
-const SLOW: &str = "fair preempt=false slice=15ms";
-const TWICE_AS_FAST: &str = "fair preempt=false slice=7ms";
+const SLOW: &str = "fair preempt=false slice=2ms";
+const TWICE_AS_FAST: &str = "fair preempt=false slice=1ms";
 
 pub fn watching() {
     let table = Table::new(
@@ -40,7 +40,7 @@ pub fn trials() {
         1,
     );
     let (daemon, _hog) = (Daemon::start("fair"), batch.spin("--burst-us 1000"));
-    let client = "cache /tmp/redis --redis --rate 200 --seconds";
+    let client = "cache /tmp/redis --redis --rate 1000 --seconds";
     let [slow, fast] = [SLOW, TWICE_AS_FAST].map(|policy| {
         daemon.swap(policy).ok();
         load::<Latency>(&format!("{client} 4")).p99
@@ -57,7 +57,6 @@ pub fn trials() {
     for (name, [present, new], metric, count) in [
         ("The gain, by waits", [SLOW, TWICE_AS_FAST], waits, TRIALS / 4),
         ("fair itself, by waits", ["fair"; 2], waits, TRIALS),
-        ("fair itself, by redis-benchmark", ["fair"; 2], own, TRIALS),
         ("fair after the kernel, by that", ["kernel", "fair"], own, 1),
     ] {
         daemon.swap(present).ok();

@@ -7,6 +7,7 @@ use super::Table;
 use crate::cgroup::Cgroup;
 use crate::daemon::{Daemon, request};
 use crate::guest::{Process, read, sh, wait_until, write};
+use crate::limits::blank_file;
 use crate::load::shop::CACHE_SOCKET;
 use crate::load::skewed::Client;
 use crate::load::{now, sleep_until};
@@ -19,6 +20,10 @@ const RECLAIM: &str = "/sys/module/damon_reclaim/parameters";
 /// Meta's senpai, as oomd ships it, probing three times as hard and as often as its defaults.
 const SENPAI: &str = r#"{"rulesets": [{"name": "senpai", "detectors": [["always", {"name": "continue", "args": {}}]],
   "actions": [{"name": "senpai", "args": {"cgroup": "db", "limit_min_bytes": "33554432", "interval": "2", "max_probe": "0.03"}}]}]}"#;
+
+fn tierers() -> impl Iterator<Item = &'static str> {
+    TIERERS.into_iter().filter(|name| super::is_wanted(name))
+}
 
 /// Runs a measurement while something tiers the cgroup `db`, whose process this is. The peers that
 /// use DAMON get enough regions to tell the batches apart, and page out what is idle for 20 s.
@@ -120,7 +125,7 @@ fn synthetic(title: &str, args: &str, moving: bool) {
     ];
     heading.extend(moving.then_some("Saved 2 epochs after a move, %"));
     let table = Table::new(title, &heading);
-    for tierer in TIERERS {
+    for tierer in tierers() {
         let (_swap, db) = (Zram::new(1024), Cgroup::new("db"));
         let mut process = db.hotset(&format!("500 --pause-ms 100 {args}"));
         let before = db.mib("memory.current");
@@ -172,6 +177,27 @@ pub fn pages() {
     synthetic("The same, scattered page by page.", "--pages", false);
 }
 
+pub fn cache() {
+    write(DAMON_STAT, "N");
+    let table = Table::new(
+        "A process with 205 MiB of page cache that it has read once. Instruction-counted.",
+        &["Tierer", "Saved in 2 epochs, %", "In 6"],
+    );
+    for tierer in tierers() {
+        let (_swap, db) = (Zram::new(1024), Cgroup::new("db"));
+        let process = db.hotset("5 --pause-ms 100");
+        sh(&db.enter(&format!("cat {} >/dev/null", blank_file("archive", 205)))).ok();
+        let (before, start) = (db.number("memory.stat", "file"), now());
+        let cells = tiered_by(tierer, process.pid(), || {
+            [2, EPOCHS].map(|epochs| {
+                sleep_until(start + epochs * EPOCH_NS);
+                format!("{:.0}", 100.0 * (1.0 - db.number("memory.stat", "file") / before))
+            })
+        });
+        table.row(tierer, Some(cells.into()));
+    }
+}
+
 pub fn store() {
     write(DAMON_STAT, "N");
     write("/sys/kernel/mm/transparent_hugepage/enabled", "madvise");
@@ -180,7 +206,7 @@ pub fn store() {
         "memcached with 200,000 values of 1 kB, read at 4,000 keys a second. Instruction-counted.",
         &heading,
     );
-    for tierer in TIERERS {
+    for tierer in tierers() {
         let (_swap, db) = (Zram::new(1024), Cgroup::new("db"));
         let server = Process::spawn(&db.enter(&format!(
             "memcached -u root -t 1 -m 600 -o no_lru_crawler,no_lru_maintainer -s {CACHE_SOCKET}"

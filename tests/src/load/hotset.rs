@@ -4,7 +4,7 @@
 use std::fs::File;
 use std::hint::black_box;
 
-use rand::{SeedableRng, rngs::SmallRng, seq::SliceRandom};
+use rand::{Rng, SeedableRng, rngs::SmallRng, seq::SliceRandom};
 use rustix::mm::{MapFlags, ProtFlags, mlock, mmap, mmap_anonymous};
 use serde::{Deserialize, Serialize};
 
@@ -48,6 +48,15 @@ pub struct Args {
     /// A child shares the buffer, and sleeps.
     #[arg(long)]
     pub fork: bool,
+    /// Leaves its TLB alone, as a real program does.
+    #[arg(long)]
+    pub no_flush: bool,
+    /// Fills the buffer with what no compressor can shrink.
+    #[arg(long)]
+    pub noise: bool,
+    /// Gives no MADV_RANDOM, under which the kernel's reclaim takes no notice of accesses.
+    #[arg(long)]
+    pub unadvised: bool,
 }
 
 /// A page is away if it is not mapped from node 0.
@@ -89,10 +98,15 @@ fn buffer(args: &Args) -> &'static [u64] {
         }
         .expect("a mapping");
         // Large folios have one accessed bit for many batches.
-        rustix::mm::madvise(at, bytes, rustix::mm::Advice::Random).expect("advice");
+        if !args.unadvised {
+            rustix::mm::madvise(at, bytes, rustix::mm::Advice::Random).expect("advice");
+        }
         std::slice::from_raw_parts_mut(at.cast::<u64>(), bytes / 8)
     };
     for (page, words) in words.chunks_mut(WORDS).enumerate() {
+        if args.noise {
+            SmallRng::seed_from_u64(page as u64).fill(words);
+        }
         stamps().for_each(|word| words[word] = stamp(page, word));
     }
     file.iter().try_for_each(File::sync_all).expect("a disk");
@@ -179,7 +193,9 @@ pub fn run(args: &Args) -> Report {
             black_box(words[pages[fifth + passes as usize % (pages.len() - fifth)] * WORDS]);
         }
         (passes, busy) = (passes + 1, busy + now() - began);
-        flusher.flush();
+        if !args.no_flush {
+            flusher.flush();
+        }
         let signal = signal_within(args.pause_ms);
         if signal == libc::SIGUSR1 {
             pages.rotate_left(fifth);

@@ -58,7 +58,15 @@ boots! {
     DISKS: [("6.18", "disks")], [EXACT, QUICK];
     /// With a second node that has no CPU.
     TIERED: [("6.18", MAIN)], [EXACT, QUICK, SMALL_NODE];
-    /// The same, for each subsystem's main job.
+    /// For the kernel's own reclaim.
+    RECLAIM: [("6.18", MAIN), ("6.12", "kernels"), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
+    /// For whom a budget kills.
+    KILLS: [("6.18", MAIN), ("6.12", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
+    /// With Node, a JVM and a Go program.
+    RUNTIMES: [("6.18", "runtimes")], [COUNTED, QUICK, "--servers --cpus 4"], "runtimes";
+    /// Two nodes with a CPU each, and a third with none.
+    NODES: [("6.18", "topology")], [COUNTED, QUICK, "--cpus 2,sockets=2 --node 1G,cpus=0 --node 896M,cpus=1 --node 128M"];
+    /// As TIERED, for each subsystem's main job.
     KERNELS: [("6.18", MAIN), ("6.18-arm64", "arm64"), ("6.12", "kernels"), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK, SMALL_NODE];
     /// With a device that interrupts.
     TWO: [("6.18", MAIN)], [COUNTED, QUICK, "--cpus 2 --device virtio-rng-pci,max-bytes=64,period=10"];

@@ -41,6 +41,7 @@ trait Part: Any + Debug {
     fn value(&self) -> &dyn erased_serde::Serialize;
     fn patterns(&self) -> Result<Vec<(String, Pattern)>>;
     fn other_matches(&self) -> Vec<(String, String, Vec<String>)>;
+    fn cautions(&self) -> Vec<String>;
     /// The file's parameters are kept only if the policy stays the same.
     fn override_policy(&mut self, policy: Option<&str>, settings: &[Setting]) -> Result<()>;
 }
@@ -64,6 +65,10 @@ impl<H: Home> Part for Checked<H> {
 
     fn other_matches(&self) -> Vec<(String, String, Vec<String>)> {
         H::other_matches(&self.0)
+    }
+
+    fn cautions(&self) -> Vec<String> {
+        H::cautions(&self.0)
     }
 
     fn override_policy(&mut self, policy: Option<&str>, settings: &[Setting]) -> Result<()> {
@@ -204,6 +209,12 @@ impl Config {
     /// A warning, if it turns no subsystem on.
     pub fn idleness(&self) -> Option<&'static str> {
         self.sections.is_empty().then_some("the config names no subsystem, so nothing runs but the watch on waits; add a [sched] section")
+    }
+
+    /// That warning, and those of its sections.
+    pub fn cautions(&self) -> Vec<String> {
+        let own = self.idleness().map(str::to_owned);
+        self.sections.iter().flat_map(|(_, part)| part.cautions()).chain(own).collect()
     }
 
     /// What a daemon is to do.

@@ -192,6 +192,8 @@ impl<M: Mechanism> State<M> {
         if engine.resting.is_some() {
             self.events.clear();
         }
+        // It cannot answer during a turn, which with thousands of cgroups may be long.
+        engine.owed = engine.owed.map(|since| since + (crate::now() - now));
         let briefing = match (engine.owed, engine.resting) {
             (Some(_), _) if self.standing.hung => return due,
             (Some(since), _) => return due.min(since + M::DEADLINE + LEAST_PAUSE),

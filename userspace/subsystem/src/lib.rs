@@ -172,6 +172,11 @@ pub trait Home: Default + 'static {
         Ok(())
     }
 
+    /// What `check` should say of a config that is valid.
+    fn cautions(_config: &Self::Config) -> Vec<String> {
+        Vec::new()
+    }
+
     /// Fails if the host lacks what this config needs.
     fn require(_config: &Self::Config, _mode: Mode, _running: bool) -> Result<()> {
         Ok(probe::require(Self::NAME, Self::CHECKS)?)

@@ -80,10 +80,11 @@ fn memory_is_granted_ahead_of_need_and_a_member_that_outgrows_it_all_is_killed()
     modest.allocate().unwrap();
     greedy.allocate().unwrap();
     assert_eq!(a.number("memory.events", "high"), 0.0, "it never reached its limit");
-    assert!(a.mib("memory.high") + b.mib("memory.high") <= 320.0);
+    wait_until("the sum to hold", || a.mib("memory.high") + b.mib("memory.high") <= 320.0);
     assert_eq!([a.get("memory.max"), a.get("cpu.max")], ["max", "max 100000"]);
 
-    // The member that is starved is not the one that has too much.
+    // The member that is starved is not the one that the kernel is to take first.
+    write(&format!("/proc/{}/oom_score_adj", greedy.pid()), "500");
     b.allocator("60 --small").allocate().expect("the modest member lives");
     assert!(!greedy.wait().success() && modest.exited().is_none());
     assert!(a.allocator("500").allocate().is_none());

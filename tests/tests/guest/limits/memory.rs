@@ -4,11 +4,7 @@ use trimtab_tests::daemon::Daemon;
 use trimtab_tests::guest::{Process, sh, wait_until};
 use trimtab_tests::limits::{App, blank_file, config};
 
-use super::{await_warning, status};
-
-fn memory_only(mib: u32, rest: &str) -> String {
-    config(1.0, mib, rest).replace("cpu = 1\n", "")
-}
+use super::{await_warning, memory_only, status};
 
 #[test(BUDGETS)]
 fn a_backup_never_takes_a_working_set_and_gives_its_cache_up_on_demand() {

@@ -1,10 +1,13 @@
 //! The limits subsystem. Most run on the instruction-counted clock, so time is the guest's own.
 
 mod cpu;
+mod demand;
 mod journal;
 mod kernels;
+mod kills;
 mod memory;
 mod operators;
+mod runtimes;
 mod smp;
 mod systemd;
 
@@ -20,6 +23,10 @@ fn status() -> Value {
 #[track_caller]
 fn await_warning(words: &str) {
     wait_until(words, || status().to_string().contains(words));
+}
+
+fn memory_only(mib: u32, rest: &str) -> String {
+    trimtab_tests::limits::config(1.0, mib, rest).replace("cpu = 1\n", "")
 }
 
 /// The CPUs that each uses, by the kernel's account.

@@ -2,6 +2,8 @@
 
 mod commands;
 mod kernels;
+mod nodes;
+mod reclaim;
 mod safety;
 mod systemd;
 
@@ -18,6 +20,11 @@ fn status() -> Value {
 /// A field of the first target's, in MiB.
 fn mib(field: &str) -> f64 {
     status()["targets"][0][field].as_f64().unwrap() / MIB
+}
+
+/// The same, of what it has saved.
+fn saving(field: &str) -> f64 {
+    status()["savings"][0][field].as_f64().unwrap() / MIB
 }
 
 #[track_caller]

@@ -98,6 +98,8 @@ fn memory_limits_refaults_and_shaping_are_told_apart() {
     let lost = |what: &str, cause: &str| number(&verdict(what)["lost"][cause]);
     let [tight, robbed] = ["tight", "robbed"].map(tenant);
     tight.set("memory.high", "8M");
+    // The guest's disk takes none of the guest's time.
+    robbed.set("io.max", &format!("{} rbps=20000000", read("/sys/block/vda/dev")));
     for (cgroup, name, chore, causes) in [
         (&tight, "tight", "true", ["memory_limits", "refaults"]),
         (

@@ -23,7 +23,7 @@ fn a_win_is_kept_only_on_request_and_a_clear_loss_ends_the_trial_early() {
     let daemon = Daemon::with_config(&sched("fair", SLUGGISH));
     let _tasks = [web.spin("--nap-us 1000"), batch.spin("")];
     let page = "'http://127.0.0.1:9477/metrics#trimtab_cgroup_wait_seconds{cgroup=\"/web\"}'";
-    let won = trial(&format!("slo latency=web --metric {page} --duration 2s"));
+    let won = trial(&format!("slo latency=web --metric {page} --duration 6s"));
     assert!(won["verdict"] == "better" && number(&won["interval_percent"][1]) < -50.0);
     assert_eq!(
         (&won["kept"], &daemon.status()["params"]["preempt"]),

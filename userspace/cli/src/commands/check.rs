@@ -19,7 +19,7 @@ fn comment(place: &str, pattern: &str, matches: &[String]) -> String {
 
 pub fn run(file: &Path, live: bool, json: bool, catalogue: Catalogue) -> Result<()> {
     let config = Config::read(file, catalogue)?;
-    super::warn(config.idleness().as_slice());
+    super::warn(&config.cautions());
     let (mut value, mut normal) = (serde_json::to_value(&config)?, toml::to_string(&config)?);
     if live {
         let (root, mut matches, mut others) = (Cgroup::root()?, Vec::new(), Vec::new());

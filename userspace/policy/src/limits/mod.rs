@@ -91,7 +91,8 @@ pub enum Event {
     Member(Member),
     /// A member is gone.
     Left(MemberId),
-    /// One of its CPU periods has ended. A member that is idle has none.
+    /// One of its CPU periods has ended. A member that is idle has none, and one that uses under
+    /// 0.5 ms in each has one for 5 s of them.
     Period {
         /// Whose.
         member: MemberId,

@@ -13,8 +13,8 @@
 pub struct Split {
     left: u64,
     given: Vec<u64>,
-    /// Each claimant that is still short in this round, and by how much.
-    short: Vec<(usize, u64)>,
+    /// Each claimant that is still short in this round, by how much, and its weight.
+    short: Vec<(usize, u64, u64)>,
 }
 
 impl Split {
@@ -25,22 +25,28 @@ impl Split {
 
     /// One round: brings each claimant up towards its target. None loses what it has.
     pub fn raise_to(&mut self, targets: impl IntoIterator<Item = u64>) -> &mut Self {
-        let gaps = self.given.iter().zip(targets).map(|(given, to)| to.saturating_sub(*given));
+        self.raise_by_weight(targets.into_iter().map(|target| (target, 1)))
+    }
+
+    /// The same, but each gains in proportion to a weight, which follows its target. Zero counts as one.
+    pub fn raise_by_weight(&mut self, claims: impl IntoIterator<Item = (u64, u64)>) -> &mut Self {
+        let each = self.given.iter().zip(claims).enumerate();
+        let gaps =
+            each.map(|(at, (given, (to, weight)))| (at, to.saturating_sub(*given), weight.max(1)));
         self.short.clear();
-        self.short.extend(gaps.enumerate().filter(|(_, gap)| *gap > 0));
-        if self.short.iter().fold(0u64, |sum, (_, gap)| sum.saturating_add(*gap)) > self.left {
-            self.short.sort_unstable_by_key(|(index, gap)| (*gap, *index));
-            for (served, (index, gap)) in self.short.iter().enumerate() {
-                let gain = (self.left / (self.short.len() - served) as u64).min(*gap);
-                self.given[*index] += gain;
-                self.left -= gain;
-            }
-        } else {
-            for (index, gap) in &self.short {
-                let gain = self.left.min(*gap);
-                self.given[*index] += gain;
-                self.left -= gain;
-            }
+        self.short.extend(gaps.filter(|(_, gap, _)| *gap > 0));
+        let fits = self.short.iter().map(|it| u128::from(it.1)).sum::<u128>() <= self.left.into();
+        let times = |a: u64, b: u64| u128::from(a) * u128::from(b);
+        if !fits {
+            self.short.sort_unstable_by(|a, b| (times(a.1, b.2), a.0).cmp(&(times(b.1, a.2), b.0)));
+        }
+        let mut weights: u128 = self.short.iter().map(|it| u128::from(it.2)).sum();
+        for (index, gap, weight) in &self.short {
+            let gain =
+                if fits { *gap } else { ((times(self.left, *weight) / weights) as u64).min(*gap) };
+            self.given[*index] += gain;
+            self.left -= gain;
+            weights -= u128::from(*weight);
         }
         self
     }
@@ -61,6 +67,12 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn weights_decide_among_those_that_want_more() {
+        let mut split = Split::new(100, 3);
+        assert_eq!(split.raise_by_weight([(99, 300), (99, 100), (20, 900)]).given(), [60, 20, 20]);
+    }
 
     proptest! {
         #[test]

@@ -296,11 +296,16 @@ impl Host<Memtier> for Ward {
     fn take(&mut self, now: Time, decision: &Decision, events: &mut Vec<Event>) {
         let (Decision::Scan(id, batches, _)
         | Decision::Demote(id, batches)
-        | Decision::Promote(id, batches)) = *decision;
+        | Decision::Promote(id, batches)) = *decision
+        else {
+            return;
+        };
         let Some(region) = self.regions.get_mut(&id) else {
             return refuse(id, batches, Refusal::Unknown, events);
         };
         match *decision {
+            // It gives no readings, so no request has anything to take.
+            Decision::Reclaim { .. } => {}
             Decision::Scan(_, _, pace) => {
                 batches.iter().for_each(|index| region.paces[index] = pace.min(Pace::SLOWEST));
             }

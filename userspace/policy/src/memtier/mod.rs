@@ -132,6 +132,38 @@ pub struct Segment {
     pub slow: Batches,
 }
 
+/// One kind of a cgroup's memory.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Stock {
+    /// What it has in DRAM.
+    pub held: Bytes,
+    /// The most that the host would have reclaimed: what scans have not found in use, above the floor.
+    pub spare: Bytes,
+    /// What it has had to read back since the last reading.
+    pub refaulted: Bytes,
+}
+
+/// The kernel's account of one cgroup that a target matches.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Reading {
+    /// The cgroup's id.
+    pub cgroup: u64,
+    /// The time since the last reading.
+    pub length: Span,
+    /// Anonymous and shared memory.
+    pub anonymous: Stock,
+    /// Page cache that nobody maps.
+    pub cache: Stock,
+    /// For how long one of its tasks was stalled on memory in that time.
+    pub stalled: Span,
+    /// The refaults that the guard allows in that time.
+    pub max_refaulted: Bytes,
+    /// The stalls that it allows.
+    pub max_stalled: Span,
+}
+
 /// What the host tells a policy. A briefing is each target, and then each segment.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -154,6 +186,8 @@ pub enum Event {
     },
     /// These batches were not moved, or not wholly.
     Refused(SegmentId, Batches, Refusal),
+    /// This comes every 16th of an epoch, from 1 s to 5 s, unless the target has `reclaim = false`.
+    Reading(TargetId, Reading),
 }
 
 /// Why batches stay where they are.
@@ -171,6 +205,10 @@ pub enum Refusal {
     Shared,
     /// The kernel left their pages where they were.
     Stuck,
+    /// They would take as much DRAM in zram as they do now.
+    Incompressible,
+    /// Their cgroup is at its floor.
+    Floor,
 }
 
 /// What to do with some batches. Moves are made at the target's rate, and a later one overrides.
@@ -183,6 +221,18 @@ pub enum Decision {
     Demote(SegmentId, Batches),
     /// Bring them back to DRAM.
     Promote(SegmentId, Batches),
+    /// Have the kernel take so much of a cgroup's memory, choosing the pages one by one. What is not
+    /// done by the next reading is dropped.
+    Reclaim {
+        /// The target that matches it.
+        target: TargetId,
+        /// Its id.
+        cgroup: u64,
+        /// To swap.
+        anonymous: Bytes,
+        /// Back to its files.
+        cache: Bytes,
+    },
 }
 
 impl Decisions<Memtier> {

@@ -142,9 +142,6 @@ impl WrittenApp {
         if earlier.len() == MAX_APPS {
             return Err(Mistake::at(&self.name, format!("there can be at most {MAX_APPS} apps")));
         }
-        if self.cpu.is_none() && self.memory.is_none() {
-            return Err(Mistake::at(&self.name, "an app needs a budget: `cpu`, `memory` or both"));
-        }
         if cgroups.0.is_empty() || cgroups.0.iter().any(Pattern::is_root) {
             return Err(Mistake::at(
                 &self.cgroups,
@@ -222,7 +219,6 @@ mod tests {
     fn each_mistake_has_its_line_and_the_way_out() {
         let member = "cpu = 1\n[[limits.app.member]]\ncgroups = ['a/b']\n";
         for (rest, expected) in [
-            (String::new(), "2: an app needs a budget"),
             ("memory = 2048".into(), "4: \"2048\" is no amount of memory"),
             ("memory = '1K'".into(), "4: 1KiB is out of range; choose from 16MiB"),
             ("cpu = -1".into(), "4: \"-1\" is no amount of CPU"),

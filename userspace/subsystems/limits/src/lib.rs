@@ -89,6 +89,19 @@ impl Home for Limiting {
         }
     }
 
+    fn cautions(config: &Config) -> Vec<String> {
+        let unbudgeted = config.apps.iter().filter(|app| app.cpu.is_none() && app.memory.is_none());
+        unbudgeted
+            .map(|app| format!("the app {} needs a budget: `cpu`, `memory` or both; without one it runs only under --observe", app.name))
+            .collect()
+    }
+
+    fn require(config: &Config, mode: Mode, _: bool) -> Result<()> {
+        let lacking = Self::cautions(config).into_iter().next().filter(|_| mode != Mode::Observe);
+        lacking.map_or(Ok(()), |cause| Err(anyhow::Error::msg(cause)))?;
+        Ok(probe::require(Self::NAME, Self::CHECKS)?)
+    }
+
     fn open(&mut self, mode: Mode) -> Result<Self::Mechanism> {
         Ok(Station::dormant(Limiter::open(mode == Mode::Observe)?)?)
     }
@@ -103,9 +116,9 @@ impl Home for Limiting {
         mut policies: Vec<PolicyStatus>,
         failures: &mut Vec<String>,
     ) -> LimitsStatus {
-        let stats = station.look(|limiter, _| limiter.stats());
+        let (stats, needs) = station.look(|limiter, _| (limiter.stats(), limiter.needs()));
         failures.extend(halted(Self::NAME, stats.halted.as_deref()));
-        LimitsStatus { policy: policies.remove(0), stats }
+        LimitsStatus { policy: policies.remove(0), stats, needs }
     }
 
     fn explain(station: &Self::Mechanism, _: &Config, cgroup: &Cgroup) -> Vec<Remark> {

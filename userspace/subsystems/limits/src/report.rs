@@ -1,6 +1,8 @@
 //! Limits in `status`, `top` and the metrics. The JSON's fields are a contract.
 
-use crate::mechanism::{LimitsStats, MemberStats};
+use std::collections::HashMap;
+
+use crate::mechanism::{LimitsStats, MemberStats, Needs};
 use serde::{Deserialize, Serialize};
 use trimtab_policy::Span;
 
@@ -10,6 +12,8 @@ use trimtab_subsystem::text::{Table, size};
 
 const IN_SUMMARY: usize = 40;
 const IN_PANE: usize = 10;
+/// Only so many of each app's oldest members have metrics of their own.
+const IN_METRICS: usize = 256;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -18,10 +22,27 @@ pub struct LimitsStatus {
     pub policy: PolicyStatus,
     #[serde(flatten)]
     pub stats: LimitsStats,
+    /// One for each of the apps.
+    pub needs: Vec<Needs>,
 }
 
 fn cpus(amount: f64) -> String {
     format!("{amount:.2}")
+}
+
+fn sample_needs(samples: &mut Samples, whose: &str, labels: &[(&'static str, &str)], of: &Needs) {
+    let cpu = of.cpu.map(|it| [it.demand, it.peak, it.needed]);
+    let memory = of.memory.map(|it| [it.demand, it.peak, it.needed].map(|bytes| bytes as f64));
+    for (unit, amounts) in [("cpus", cpu), ("bytes", memory)] {
+        for (kind, amount) in
+            ["demand", "peak", "needed"].into_iter().zip(amounts.into_iter().flatten())
+        {
+            let help =
+                "What it would use with no limit, the most of that, and the budget that it needs.";
+            let labels = [labels, &[("kind", kind)]].concat();
+            samples.gauge(&format!("{whose}_demand_{unit}"), help, &labels, amount);
+        }
+    }
 }
 
 impl LimitsStatus {
@@ -36,17 +57,32 @@ impl LimitsStatus {
         if hidden > 0 {
             members.sort_by(|(_, a), (_, b)| b.cpu_used.total_cmp(&a.cpu_used));
         }
-        let mut table =
-            Table::new(&["APP", "MEMBER", "CPU", "LIMIT", "THROTTLED", "MEMORY", "LIMIT", "KILLS"]);
+        let mut table = Table::new(&[
+            "APP",
+            "MEMBER",
+            "CPU",
+            "LIMIT",
+            "PEAK",
+            "THROTTLED",
+            "MEMORY",
+            "LIMIT",
+            "PEAK",
+            "KILLS",
+        ]);
+        let needs: HashMap<&str, &Needs> =
+            self.needs.iter().flat_map(|app| &app.members).map(|it| (&*it.name, it)).collect();
         for (app, member) in members.into_iter().take(rows) {
+            let needs = needs.get(&*member.cgroup);
             table.row([
                 app.to_owned(),
                 member.cgroup.clone(),
                 member.cpu_limit.map_or("-".to_owned(), |_| cpus(member.cpu_used)),
                 member.cpu_limit.map_or("-".to_owned(), cpus),
+                needs.and_then(|it| it.cpu).map_or("-".to_owned(), |it| cpus(it.peak)),
                 format!("{}/{}", member.throttled_periods, member.periods),
                 size(member.memory_used),
                 member.memory_limit.map_or("-".to_owned(), size),
+                needs.and_then(|it| it.memory).map_or("-".to_owned(), |it| size(it.peak)),
                 member.oom_kills.to_string(),
             ]);
         }
@@ -60,7 +96,7 @@ impl LimitsStatus {
 impl Report for LimitsStatus {
     fn summary(&self) -> String {
         let mut facts = self.policy.facts("limits");
-        for app in &self.stats.apps {
+        for (index, app) in self.stats.apps.iter().enumerate() {
             let share = |used: String, limit: String, budget: String, unit: &str| {
                 format!("; {unit} {used} used and {limit} granted of {budget}")
             };
@@ -76,6 +112,9 @@ impl Report for LimitsStatus {
                 memory.unwrap_or_default()
             );
             facts.row([format!("app {}", app.name), line]);
+            for needs in self.needs.get(index).iter() {
+                facts.row(["".to_owned(), format!("wants {}", needs.in_words())]);
+            }
         }
         let notes = self.members().flat_map(|(_, member)| {
             member.notes.iter().map(|note| format!("{} {note}", member.cgroup))
@@ -125,6 +164,13 @@ impl Report for LimitsStatus {
                     let help = "An app's budget, and the sums of its members' limits and use.";
                     samples.gauge(metric, help, &[name, ("kind", kind)], amount);
                 }
+            }
+        }
+        for app in &self.needs {
+            sample_needs(&mut samples, "app", &[("app", &app.name)], app);
+            for member in app.members.iter().take(IN_METRICS) {
+                let labels = [("app", &*app.name), ("member", &*member.name)];
+                sample_needs(&mut samples, "member", &labels, member);
             }
         }
         samples.into()

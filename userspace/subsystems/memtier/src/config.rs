@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::mechanism::Target;
+use crate::mechanism::{Target, Terms};
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 use trimtab_policy::memtier::Memtier;
@@ -19,7 +19,15 @@ pub struct Config {
     #[serde(flatten)]
     pub choice: Choice,
     #[serde(rename = "target", skip_serializing_if = "Vec::is_empty")]
-    pub targets: Vec<Target>,
+    pub targets: Vec<Whole>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Whole {
+    #[serde(flatten)]
+    pub target: Target,
+    #[serde(flatten)]
+    pub terms: Terms,
 }
 
 impl Section for Config {
@@ -54,10 +62,12 @@ struct WrittenTarget {
     max_refaults: Option<Spanned<Rate>>,
     #[serde(default, deserialize_with = "number")]
     max_pressure: Option<Spanned<f64>>,
+    floor: Option<Spanned<Bytes>>,
+    reclaim: Option<bool>,
 }
 
 impl WrittenTarget {
-    fn check(self, earlier: &[Target]) -> Result<Target, Mistake> {
+    fn check(self, earlier: &[Whole]) -> Result<Whole, Mistake> {
         let cgroup = self.cgroup.get_ref();
         if earlier.len() == MAX_TARGETS {
             return Err(Mistake::at(
@@ -74,6 +84,7 @@ impl WrittenTarget {
         let covers = |outer: &Pattern, inner: &Pattern| outer.covers(&inner.to_string()).is_some();
         if let Some(other) = earlier
             .iter()
+            .map(|it| &it.target)
             .find(|other| covers(&other.cgroup, cgroup) || covers(cgroup, &other.cgroup))
         {
             return Err(Mistake::at(
@@ -90,7 +101,7 @@ impl WrittenTarget {
             let rate = within(written, Rate(4 << 10)..=Rate(1 << 40))?;
             Ok::<_, Mistake>(rate.map_or(Bytes::mib(default_mib), |rate| Bytes(rate.0)))
         };
-        Ok(Target {
+        let target = Target {
             cgroup: cgroup.clone(),
             slow: self.slow.get_ref().parse().map_err(|cause| Mistake::at(&self.slow, cause))?,
             epoch: within(self.epoch, Span::secs(1)..=Span::secs(3600))?
@@ -99,7 +110,9 @@ impl WrittenTarget {
             rate: speed(self.rate, 256)?,
             max_refaults: speed(self.max_refaults, 16)?,
             max_pressure: within(self.max_pressure, 0.0..=100.0)?.unwrap_or(10.0),
-        })
+        };
+        let floor = within(self.floor, Bytes(0)..=Bytes::mib(1 << 30))?;
+        Ok(Whole { target, terms: Terms { floor, reclaim: self.reclaim.unwrap_or(true) } })
     }
 }
 

@@ -63,13 +63,13 @@ impl Home for Tiering {
         Ok(config
             .targets
             .iter()
-            .map(|it| ("memtier target".to_owned(), it.cgroup.clone()))
+            .map(|it| ("memtier target".to_owned(), it.target.cgroup.clone()))
             .collect())
     }
 
     fn require(config: &Config, _: Mode, running: bool) -> Result<()> {
         probe::require(Self::NAME, Self::CHECKS)?;
-        for target in &config.targets {
+        for config::Whole { target, .. } in &config.targets {
             target
                 .slow
                 .check()
@@ -83,7 +83,9 @@ impl Home for Tiering {
     }
 
     fn configure(station: &mut Self::Mechanism, config: &Config) -> Result<()> {
-        Ok(station.change(|tierer| tierer.configure(&config.targets))?)
+        let targets: Vec<_> =
+            config.targets.iter().map(|it| (it.target.clone(), it.terms)).collect();
+        Ok(station.change(|tierer| tierer.configure_with(&targets))?)
     }
 
     fn status(
@@ -92,9 +94,9 @@ impl Home for Tiering {
         mut policies: Vec<PolicyStatus>,
         failures: &mut Vec<String>,
     ) -> MemtierStatus {
-        let stats = station.look(|tierer, _| tierer.stats());
+        let (stats, savings) = station.look(|tierer, _| (tierer.stats(), tierer.savings()));
         failures.extend(halted(Self::NAME, stats.halted.as_deref()));
-        MemtierStatus { policy: policies.remove(0), stats }
+        MemtierStatus { policy: policies.remove(0), stats, savings }
     }
 
     fn explain(station: &Self::Mechanism, _: &Config, cgroup: &Cgroup) -> Vec<Remark> {

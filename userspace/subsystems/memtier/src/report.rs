@@ -1,6 +1,6 @@
 //! Memtier in `status`, `top` and the metrics. The JSON's fields are a contract.
 
-use crate::mechanism::{MemtierStats, TargetStats};
+use crate::mechanism::{MemtierStats, Saving, TargetStats};
 use serde::{Deserialize, Serialize};
 use trimtab_policy::Span;
 
@@ -15,6 +15,8 @@ pub struct MemtierStatus {
     pub policy: PolicyStatus,
     #[serde(flatten)]
     pub stats: MemtierStats,
+    /// One for each of the targets.
+    pub savings: Vec<Saving>,
 }
 
 fn traffic(target: &TargetStats) -> [u64; 3] {
@@ -35,9 +37,9 @@ impl MemtierStatus {
         let per = if earlier.is_some() { "/S" } else { "" };
         let moved = ["DEMOTED", "PROMOTED", "REFAULTED"].map(|title| format!("{title}{per}"));
         let mut table = Table::new(&[
-            "TARGET", "DRAM", "SLOW", "TIER", "COLD", &moved[0], &moved[1], &moved[2],
+            "TARGET", "DRAM", "SLOW", "SAVED", "TIER", "COLD", &moved[0], &moved[1], &moved[2],
         ]);
-        for target in &self.stats.targets {
+        for (index, target) in self.stats.targets.iter().enumerate() {
             let mut amounts = traffic(target);
             if let Some((earlier, window)) = earlier {
                 let before = earlier
@@ -55,6 +57,9 @@ impl MemtierStatus {
                 target.cgroup.clone(),
                 size(target.fast_bytes),
                 size(target.slow_bytes),
+                self.savings
+                    .get(index)
+                    .map_or("-".to_owned(), |it| size(it.saved_bytes.max(0) as u64)),
                 target.slow.clone(),
                 size(target.cold_bytes),
             ];
@@ -140,6 +145,17 @@ impl Report for MemtierStatus {
             );
             for (counter, help, value) in target.counters.each() {
                 samples.counter(counter, help, &[name], value as f64);
+            }
+        }
+        for it in &self.savings {
+            let name = ("target", &*it.cgroup);
+            let help = "What is in the slow tier, less the DRAM that zram or zswap holds for it.";
+            samples.gauge("saved_bytes", help, &[name], it.saved_bytes as f64);
+            for (kind, bytes) in
+                [("anonymous", it.reclaimed_anonymous_bytes), ("cache", it.reclaimed_cache_bytes)]
+            {
+                let help = "What the kernel has reclaimed on request.";
+                samples.counter("reclaimed_bytes", help, &[name, ("kind", kind)], bytes as f64);
             }
         }
         samples.into()

@@ -55,6 +55,11 @@ pub struct tt_member {
     pub reported_bytes: u64_,
     pub charged_bytes: u64_,
     pub breached_at: u64_,
+    pub started_at: u64_,
+    pub quiet_ns: u64_,
+    pub quiet_span_ns: u64_,
+    pub pace: u32_,
+    pub slot: u32_,
 }
 pub const TT_REPORT_PERIOD: tt_report_kind = 0;
 pub const TT_REPORT_THROTTLED_PERIOD: tt_report_kind = 1;
@@ -65,6 +70,7 @@ pub const TT_REPORT_GROWTH: tt_report_kind = 5;
 pub const TT_REPORT_BREACH: tt_report_kind = 6;
 pub const TT_REPORT_KILL: tt_report_kind = 7;
 pub const TT_REPORT_FILES: tt_report_kind = 8;
+pub const TT_REPORT_START: tt_report_kind = 9;
 pub type tt_report_kind = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(
@@ -78,7 +84,7 @@ pub type tt_report_kind = ::std::os::raw::c_uint;
 )]
 pub struct tt_report {
     pub kind: tt_report_kind,
-    pub pad: u32_,
+    pub pace: u32_,
     pub id: u64_,
     pub amount: u64_,
     pub span_ns: u64_,

@@ -1,4 +1,4 @@
-//! Carries the ledgers' limits to the cgroup files, and ends a crawl that no grant can.
+//! Carries the ledgers' limits to the cgroup files.
 
 use std::time::Duration;
 
@@ -8,7 +8,8 @@ use trimtab_policy::{Bytes, Cpus, Span, Time};
 use super::Limiter;
 use super::files::{self, File, SlowWrite};
 use super::ledger::Seat;
-use super::member::{Cause, Change, RELIEF, Resource};
+use super::member::{Cause, Change, Resource};
+use trimtab_machinery::feed::{self, Partner};
 use trimtab_machinery::journal::is_gone;
 use trimtab_machinery::{Result, now as clock};
 
@@ -16,12 +17,8 @@ use trimtab_machinery::{Result, now as clock};
 const WRITING_PER_TURN: Span = Span::millis(20);
 const SLOW_WRITES: usize = 8;
 /// A memory limit this near its member's use may have to reclaim.
-const NEAR: Bytes = Bytes::mib(2);
+pub const NEAR: Bytes = Bytes::mib(2);
 const RETRY: Span = Span::secs(1);
-/// How long a member may be held at its limit with nothing to be had, before the kernel kills.
-const CRAWL: Span = Span::secs(2);
-/// A member that was just made to shrink is passed over, in case it has nothing to kill.
-const SPARED: Span = Span::secs(10);
 
 fn cause(seat: &Seat, limit: u64, covering: bool, asked: Option<Cause>) -> Cause {
     let differs = |other: u64| limit.abs_diff(other) > limit / 64;
@@ -71,6 +68,9 @@ impl Limiter {
             written.into_iter().for_each(|id| self.note_limit(id, resource, now, events));
             failure.map_or(Ok(()), Err)?;
         }
+        if std::mem::take(&mut self.risen) {
+            feed::nudge(Partner::Limits);
+        }
         for (id, resource) in std::mem::take(&mut self.wishes) {
             let ledger = self
                 .members
@@ -92,7 +92,7 @@ impl Limiter {
         let (limit, asked) = (seat.limit.unwrap_or(0), member.dials[resource as usize].reason);
         let cause = cause(seat, limit, self.covering, asked.map(Cause::Policy));
         if resource == Resource::Memory && limit > member.usage.pinned.0 + NEAR.0 {
-            member.starving = None;
+            (member.starving, member.stuck) = (None, false);
         }
         member.remember(resource, Change { at: now, limit, cause });
         self.counters.changes += 1;
@@ -103,13 +103,30 @@ impl Limiter {
         });
     }
 
-    /// Says whether the limit is in force. The error is the journal's.
+    /// Says whether the limit is in force, or is on the books while the member is shown another.
     fn write(&mut self, id: u64, resource: Resource, limit: u64, now: Time) -> Result<bool> {
+        match self.members.get(&id) {
+            Some(member) if member.shown(resource).is_some() => Ok(true),
+            Some(member) => {
+                self.write_file(id, resource, resource.file(), member.encode(resource, limit), now)
+            }
+            None => Ok(self.custody.observing),
+        }
+    }
+
+    /// Says whether the value is in force. The error is the journal's.
+    pub(super) fn write_file(
+        &mut self,
+        id: u64,
+        resource: Resource,
+        file: File,
+        value: u64,
+        now: Time,
+    ) -> Result<bool> {
         let (Some(journal), Some(member)) = (&mut self.custody.journal, self.members.get_mut(&id))
         else {
             return Ok(self.custody.observing);
         };
-        let (file, value) = (resource.file(), member.encode(resource, limit));
         let (setting, after) = (member.cgroup.setting(file.name()), file.with(member.files, value));
         let (before, text) = (file.text(&member.files), file.text(&after));
         let failed = member.dials[resource as usize]
@@ -130,6 +147,7 @@ impl Limiter {
             return Ok(false);
         }
         journal.intend(&setting, &before, &text)?;
+        self.risen |= file == File::Cpu && value > member.files.quota_ns;
         let written = match file {
             File::Cpu => files::write_quota(&member.cgroup, &text, journal)?,
             _ if slow => {
@@ -210,56 +228,5 @@ impl Limiter {
                 std::thread::sleep(Duration::from_micros(200));
             }
         }
-    }
-
-    /// `memory.high` slows a member for ever and never kills. So when one is held at its limit with
-    /// nothing more to be had, `memory.max` is lowered for a moment, on the member that has most
-    /// above its floor. The kernel then swaps or kills there, as it would at an ordinary limit.
-    pub(super) fn end_crawl(&mut self, id: u64, now: Time) -> Result<()> {
-        let Some(starved) = self.members.get(&id) else { return Ok(()) };
-        let seats = &self.accounts[starved.app].ledgers[Resource::Memory as usize].seats;
-        let Some((seat, limit)) = seats.get(&id).and_then(|seat| Some((seat, seat.limit?))) else {
-            return Ok(());
-        };
-        let hopeless = seat.target <= starved.usage.pinned.0 + NEAR.0
-            && seats.keys().all(|id| !self.reclaiming.contains(id));
-        if !hopeless || starved.starving.is_none_or(|since| now - since < CRAWL) {
-            return Ok(());
-        }
-        let at_ceiling = seat.target + NEAR.0 >= seat.ceiling;
-        if !at_ceiling && self.may_get_more(starved.app) {
-            return Ok(());
-        }
-        let candidates = seats.iter().filter(|(other, _)| {
-            **other == id
-                || (!at_ceiling && self.members[other].walled.is_none_or(|at| now - at > SPARED))
-        });
-        let excess = |(id, seat): &(&u64, &Seat)| self.members[id].usage.pinned - Bytes(seat.floor);
-        let victim = candidates.max_by_key(excess).map_or(id, |(victim, _)| *victim);
-        let level =
-            if victim == id { limit } else { (self.members[&victim].usage.pinned - RELIEF).0 };
-        let level = level.max(Bytes::mib(1).0) & !(Bytes::kib(64).0 - 1);
-
-        self.members.get_mut(&id).into_iter().for_each(|starved| starved.starving = Some(now));
-        let (Some(journal), Some(member)) =
-            (&mut self.custody.journal, self.members.get_mut(&victim))
-        else {
-            return Ok(());
-        };
-        let setting = member.cgroup.setting(File::Max.name());
-        let Ok(before) = setting.read() else { return Ok(()) };
-        journal.intend(&setting, &before, &level.to_string())?;
-        let bound = if at_ceiling { "its ceiling" } else { "its application's budget" };
-        tracing::warn!(
-            "limits: {:?} has outgrown {bound}; the kernel holds it to {:.1}",
-            member.cgroup.path,
-            Bytes(level)
-        );
-        if let Ok(write) = SlowWrite::start(setting, File::Max, level) {
-            (member.slow, member.walled) = (Some(write), Some(now));
-            self.reclaiming.insert(victim);
-            self.counters.hard_limits += 1;
-        }
-        Ok(())
     }
 }

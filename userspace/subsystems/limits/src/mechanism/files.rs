@@ -45,6 +45,11 @@ pub fn bytes_in(cgroup: &Cgroup, file: &str) -> u64 {
     number(cgroup.read(file).as_deref(), 1)
 }
 
+/// An idle cgroup's reads as 0.
+pub fn weight(cgroup: &Cgroup) -> u64 {
+    finite(number(cgroup.read("cpu.weight").as_deref(), 1)).unwrap_or(100).max(1)
+}
+
 pub fn read(cgroup: &Cgroup) -> tt_files {
     let (quota_ns, period_ns) = cpu_max(cgroup);
     let [memory_high, memory_max] =

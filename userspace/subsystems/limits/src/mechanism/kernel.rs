@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::mem::offset_of;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 
 use libbpf_rs::skel::{OpenSkel, Skel, SkelBuilder};
 use libbpf_rs::{Link, MapCore, MapFlags};
@@ -25,7 +25,7 @@ const SAMPLED_AT_ONCE: u32 = 400;
 pub const PERIOD_HOOK: &str = "trimtab_period";
 pub const CHARGE_HOOK: &str = "trimtab_charge";
 /// Each program, what it hooks, and what it costs to be without that.
-const HOOKS: [[&str; 3]; 5] = [
+const HOOKS: [[&str; 3]; 7] = [
     [PERIOD_HOOK, "sched_cfs_period_timer", "CPU use is read from cpu.stat"],
     ["trimtab_throttle", "throttle_cfs_rq", "throttling is noticed only at the end of a period"],
     [
@@ -39,6 +39,16 @@ const HOOKS: [[&str; 3]; 5] = [
         "a member that grows fast may stall before its limit is raised",
     ],
     ["trimtab_victim", "mark_victim", "OOM kills are not counted"],
+    [
+        "trimtab_exec",
+        "sched_prepare_exec",
+        "a program that starts in a member sees its present limits",
+    ],
+    [
+        "trimtab_arrival",
+        "cgroup_attach_task",
+        "a program may read its limits before they are raised for it",
+    ],
 ];
 
 fn load_with(hooks: &[&str]) -> libbpf_rs::Result<(LimitsSkel<'static>, Vec<Link>)> {
@@ -107,6 +117,12 @@ impl Kernel {
 
     pub fn doorbell(&self) -> impl AsFd {
         self.skel.maps.limits_reports.as_fd()
+    }
+
+    /// The ring that has a record for each start that is urgent, and its doorbell.
+    pub fn alarms(&self) -> anyhow::Result<(Records<u64>, OwnedFd)> {
+        let ring = &self.skel.maps.limits_starts;
+        Ok((Records::new(ring)?, ring.as_fd().try_clone_to_owned()?))
     }
 
     /// Has BPF report on a cgroup, and returns its slot. `None` if there is no room.

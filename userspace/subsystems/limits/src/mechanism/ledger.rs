@@ -26,6 +26,8 @@ pub struct Seat {
     /// What it holds, which may be over its limit. CPU is never held.
     pub held: u64,
     pub wish: u64,
+    /// What is left above the floors is split in proportion to this. Zero counts as one.
+    pub weight: u64,
     /// `None` while it has none.
     pub limit: Option<u64>,
     /// Its fair part of the budget, as of the last settlement.
@@ -95,6 +97,10 @@ impl Ledger {
         Cpus(self.budget).over(ALLOWANCE).0 as i64
     }
 
+    pub fn is_overdrawn(&self) -> bool {
+        self.credit < -self.allowance()
+    }
+
     fn accrue(&mut self, now: Time) {
         let (total, since) = self.drawn;
         let saved = Cpus(self.budget.saturating_sub(total)).over((now - since).min(Span::secs(60)));
@@ -106,7 +112,7 @@ impl Ledger {
     pub fn charge(&mut self, gift: Span, now: Time) {
         self.accrue(now);
         self.credit = self.credit.saturating_sub(gift.0 as i64);
-        self.stale |= self.credit < -self.allowance();
+        self.stale |= self.is_overdrawn();
     }
 
     fn aim(&mut self, spendable: u64) {
@@ -119,18 +125,18 @@ impl Ledger {
         if sum <= spendable {
             return;
         }
-        let rounds: [fn(&Seat) -> u64; 6] = [
+        let rounds: [fn(&Seat) -> u64; 5] = [
             |seat| seat.minimum,
             |seat| seat.need.min(seat.limit.unwrap_or(seat.held)),
             |seat| seat.floor,
             |seat| seat.need,
             |seat| seat.held,
-            |_| u64::MAX,
         ];
         let mut split = Split::new(spendable, self.seats.len());
         for claim in rounds {
             split.raise_to(self.seats.values().map(|seat| claim(seat).min(seat.target)));
         }
+        split.raise_by_weight(self.seats.values().map(|seat| (seat.target, seat.weight)));
         for (seat, given) in self.seats.values_mut().zip(split.given()) {
             seat.target = (given / unit * unit).max(seat.minimum);
         }
@@ -162,7 +168,7 @@ impl Ledger {
 
     fn settle_all(&mut self, now: Time, mut write: impl FnMut(u64, u64) -> bool) {
         let debt = Span(self.credit.min(0).unsigned_abs());
-        let overdrawn = self.credit < -self.allowance();
+        let overdrawn = self.is_overdrawn();
         let spendable = self.budget.saturating_sub(Cpus::of(debt, REPAYMENT).0);
         self.aim(spendable);
 

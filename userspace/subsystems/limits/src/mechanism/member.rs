@@ -7,7 +7,10 @@ use trimtab_policy::{Bytes, Cpus, Span, Time};
 
 use super::files::{self, ABSENT, File, LEAST_QUOTA, SlowWrite, finite};
 use super::ledger::Seat;
+use super::needs::Meter;
+use super::opening::Opening;
 use super::roster::Bounds;
+use super::victim::Growth;
 use crate::abi::*;
 use trimtab_machinery::cgroups::Cgroup;
 
@@ -20,8 +23,9 @@ const TRUCE: Span = Span::secs(60);
 const RECLAIM_TAKES: Span = Span::millis(500);
 const RECLAIM_AGAIN: Span = Span::secs(30);
 const CHANGES_KEPT: usize = 6;
-/// What a member always has above its pinned memory, and what it gets once it is over its limit.
+/// What a member has, usually and at the least, above its pinned memory, and what it gets once it is over its limit.
 const MARGIN: Bytes = Bytes::mib(4);
+const SLIVER: Bytes = Bytes::mib(1);
 pub const RELIEF: Bytes = Bytes::mib(32);
 
 /// Indexes the arrays that have an element for each.
@@ -89,6 +93,13 @@ pub struct Member {
     pub files: tt_files,
     pub dials: [Dial; 2],
     pub slow: Option<SlowWrite>,
+    pub opening: Option<Opening>,
+    /// It has none before this.
+    pub rested_at: Time,
+    /// Its `cpu.weight`, and when that was read.
+    weight: (u64, Time),
+    pub meter: Meter,
+    pub growth: Growth,
 
     /// When its last period ended, and its use in that.
     pub period: (Time, Cpus),
@@ -104,7 +115,11 @@ pub struct Member {
     pub grace: u64,
     /// Since when it has been over its limit with nothing to drop.
     pub starving: Option<Time>,
-    pub walled: Option<Time>,
+    /// No kill would end that.
+    pub stuck: bool,
+    pub squeezed: bool,
+    /// When its `memory.max` was last lowered, and why.
+    pub walled: Option<(Time, String)>,
     /// Since when cache has kept it over its limit, though nothing of ours is reclaiming.
     over_since: Option<Time>,
     /// Cache that the kernel would not give up, under `memory.min` say, and until when it counts as pinned.
@@ -115,9 +130,17 @@ pub struct Member {
 
 impl Member {
     pub fn new(cgroup: Cgroup, app: usize, slot: u32, born: Option<Time>) -> Self {
+        let (usage, now) = (files::usage(&cgroup).unwrap_or_default(), trimtab_machinery::now());
         Self {
             files: files::read(&cgroup),
-            usage: files::usage(&cgroup).unwrap_or_default(),
+            weight: (files::weight(&cgroup), now),
+            growth: Growth::new(if born.is_some() { Bytes(0) } else { usage.pinned }, now),
+            usage,
+            opening: None,
+            rested_at: Time(0),
+            meter: Meter::default(),
+            stuck: false,
+            squeezed: false,
             cgroup,
             app,
             slot,
@@ -150,6 +173,24 @@ impl Member {
         } else {
             self.period.1
         }
+    }
+
+    /// Reads its weight again, once a second at most. Says whether that has changed.
+    pub fn reweigh(&mut self, now: Time) -> bool {
+        let before = self.weight.0;
+        if now - self.weight.1 >= Span::secs(1) {
+            self.weight = (files::weight(&self.cgroup), now);
+        }
+        self.weight.0 != before
+    }
+
+    /// What it would hold with no limit, as far as that shows.
+    pub fn memory_demand(&self, refaulted: Bytes) -> Bytes {
+        let missed = refaulted.min(self.usage.total);
+        self.usage.pinned
+            + self.usage.warm
+            + missed
+            + if self.starving.is_some() { RELIEF } else { Bytes(0) }
     }
 
     pub fn has_controller(&self, resource: Resource) -> bool {
@@ -197,7 +238,7 @@ impl Member {
         let bounds = &self.bounds;
         match resource {
             Resource::Cpu => {
-                seat.period = self.cpu_period();
+                (seat.period, seat.weight) = (self.cpu_period(), self.weight.0);
                 seat.minimum = (LEAST_QUOTA.0 * Cpus::ONE.0).div_ceil(seat.period.0);
                 seat.ceiling = bounds.cpu_ceiling.map_or(u64::MAX, |cpus| cpus.0);
                 seat.floor = bounds.cpu_floor.unwrap_or_default().0;
@@ -209,8 +250,9 @@ impl Member {
                 seat.ceiling = configured.min(self.files.memory_max);
                 seat.floor = bounds.memory_floor.unwrap_or_default().0;
                 seat.held = self.usage.total.0;
+                let margin = if self.squeezed { SLIVER } else { MARGIN };
                 seat.need =
-                    (self.usage.pinned + if self.starving.is_some() { RELIEF } else { MARGIN }).0;
+                    (self.usage.pinned + if self.starving.is_some() { RELIEF } else { margin }).0;
             }
         }
         seat.ceiling = seat.ceiling.max(seat.minimum);

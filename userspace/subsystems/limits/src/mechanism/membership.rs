@@ -1,16 +1,19 @@
 //! Members coming and going, and their files passing between Trimtab and the operator.
 
+use std::collections::HashMap;
+
 use trimtab_policy::limits::{self, AppId, Event, MemberId, Share, Usage};
 use trimtab_policy::{Bytes, Cpus, Time};
 
 use super::files::{self, File};
 use super::ledger::{Ledger, Seat};
 use super::member::{Member, RELIEF, RESOURCES, Resource};
-use super::roster::Roster;
+use super::needs::Meter;
+use super::roster::{App, Roster};
 use super::{Account, Limiter};
 use crate::abi::*;
 use trimtab_machinery::Result;
-use trimtab_machinery::cgroups::Cgroup;
+use trimtab_machinery::cgroups::{Cgroup, field};
 
 /// What a member with no `memory.high` starts with above its use.
 const FIRST_HEADROOM: Bytes = Bytes::mib(64);
@@ -36,11 +39,18 @@ impl Limiter {
             ledgers.iter_mut().for_each(|ledger| ledger.covering = self.covering);
             ledgers
         };
-        self.accounts = self
-            .apps
-            .iter()
-            .map(|_| Account { ledgers: ledgers(), grace: 0, announced: None })
-            .collect();
+        let mut meters: HashMap<String, Meter> =
+            std::mem::take(&mut self.accounts).into_iter().map(|it| (it.name, it.meter)).collect();
+        let account = |app: &App| {
+            let (name, mut meter) =
+                (app.name.clone(), meters.remove(&app.name).unwrap_or_default());
+            meter.memory = Bytes(0);
+            Account { name, meter, squeezed: None, ledgers: ledgers(), grace: 0, announced: None }
+        };
+        self.accounts = self.apps.iter().map(account).collect();
+        for member in self.members.values_mut() {
+            (member.meter.memory, member.squeezed) = (Bytes(0), false);
+        }
         self.await_landings();
         self.follow_slow_writes(now, &mut Vec::new())?;
         self.follow_roster(None)?;
@@ -89,6 +99,13 @@ impl Limiter {
                 self.members.insert(id, Member::new(cgroup, app, slot, now));
             }
             self.enrol(id, app, counts[app])?;
+            // Its first program may have started before BPF knew of it.
+            let is_populated = |it: &Member| {
+                it.cgroup.read("cgroup.events").is_some_and(|text| field(&text, "populated") > 0)
+            };
+            if let Some(now) = now.filter(|_| is_populated(&self.members[&id])) {
+                self.open_for(id, 0, now)?;
+            }
             self.custody
                 .journal
                 .as_mut()
@@ -104,6 +121,7 @@ impl Limiter {
     }
 
     fn enrol(&mut self, id: u64, app: usize, fellows: u64) -> Result<()> {
+        self.close_opening(id)?;
         let Some(member) = self.members.get_mut(&id) else { return Ok(()) };
         (member.app, member.bounds) = (app, self.apps[app].bounds_of(&member.cgroup.path));
         member.grace = first_grace(member.usage.pinned, member.bounds.memory_ceiling);
@@ -111,6 +129,7 @@ impl Limiter {
         let unwanted = RESOURCES.map(|resource| self.configured(app, resource).is_none());
         self.give_back(id, unwanted)?;
         RESOURCES.into_iter().for_each(|resource| self.reseat(id, resource, fellows));
+        self.count_memory(id, Bytes(0));
         self.publish(id);
         self.kernel.sample(self.members[&id].slot, 1);
         Ok(())
@@ -134,6 +153,10 @@ impl Limiter {
         self.give_back(id, [true; 2])?;
         let Some(member) = self.members.remove(&id) else { return Ok(()) };
         self.kernel.unwatch(id, member.slot);
+        self.openings.remove(&id);
+        if let Some(account) = self.accounts.get_mut(member.app) {
+            account.meter.replace_memory(member.meter.memory, Bytes(0));
+        }
         for ledger in self.accounts.iter_mut().flat_map(|account| &mut account.ledgers) {
             ledger.stale |= ledger.seats.remove(&id).is_some();
         }
@@ -213,13 +236,17 @@ impl Limiter {
             self.rebudget(app);
         }
         if before.memory_max != found.memory_max
+            && let Some(journal) = &mut self.custody.journal
+        {
+            journal.forget(&self.members[&id].cgroup.setting(File::Max.name()))?;
+        }
+        if before.memory_max != found.memory_max
             && let Some(seat) = self.accounts[app].ledgers[1].seat(id)
         {
             self.members[&id].furnish(Resource::Memory, seat);
             self.unannounced.insert(id);
         }
-        self.publish(id);
-        Ok(())
+        self.show_allowance(id, now)
     }
 
     /// Ends truces and graces that have run out.
@@ -236,12 +263,26 @@ impl Limiter {
             let fellows = self.ledger(app, resource).seats.len() as u64 + 1;
             self.reseat(id, resource, fellows);
         }
-        (0..self.apps.len()).for_each(|app| self.rebudget(app));
+        let mut special = vec![Vec::new(); self.apps.len()];
+        for (id, member) in self.members.iter().filter(|(_, it)| self.bears_on_budget(it)) {
+            special[member.app].push(*id);
+        }
+        special.iter().enumerate().for_each(|(app, ids)| self.rebudget_with(app, ids));
+    }
+
+    fn bears_on_budget(&self, member: &Member) -> bool {
+        self.accounts[member.app].grace > 0 || member.dials.iter().any(|it| it.theirs.is_some())
     }
 
     /// Works out what the seated members share: the budget, less the limits that are not ours.
     pub(super) fn rebudget(&mut self, app: usize) {
-        let members = || self.members.values().filter(|member| member.app == app);
+        let members = self.members.values().filter(|it| it.app == app && self.bears_on_budget(it));
+        self.rebudget_with(app, &members.map(|it| it.cgroup.id).collect::<Vec<_>>());
+    }
+
+    /// `ids` are its members that bear on that.
+    fn rebudget_with(&mut self, app: usize, ids: &[u64]) {
+        let members = || ids.iter().map(|id| &self.members[id]);
         if self.accounts[app].grace > 0 {
             let pinned = members().map(|member| member.usage.pinned).sum();
             self.accounts[app].grace =

@@ -2,16 +2,21 @@
 //! `memory.high` within its budget.
 
 mod ancestors;
+mod crawl;
 mod enforce;
 mod files;
+mod herald;
 mod kernel;
 mod lease;
 mod ledger;
 mod member;
 mod membership;
+mod needs;
 mod observe;
+mod opening;
 mod roster;
 mod stats;
+mod victim;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::AsFd;
@@ -20,11 +25,14 @@ use trimtab_policy::limits::{Decision, Event, Limits, MemberId, Refusal};
 use trimtab_policy::{Span, Subsystem, Time};
 
 use ancestors::Ancestors;
+use herald::Herald;
 use kernel::Kernel;
 use lease::Lease;
 pub use lease::Leased;
 use ledger::Ledger;
 use member::{Member, Resource};
+use needs::Meter;
+pub use needs::{Need, Needs};
 pub use roster::{App, Bounds};
 pub use stats::{AppStats, Counters, LimitsStats, MemberStats, Total};
 
@@ -32,7 +40,7 @@ use trimtab_machinery::cgroups::{Cgroup, Watch};
 use trimtab_machinery::feed::{self, Partner};
 use trimtab_machinery::journal::Custody;
 use trimtab_machinery::station::Mechanism;
-use trimtab_machinery::{Error, Result};
+use trimtab_machinery::{Doing, Error, Result};
 
 /// How often BPF looks at the members' memory and files.
 const TICK: Span = Span::millis(100);
@@ -42,6 +50,10 @@ const CHORES: Span = Span::secs(1);
 
 /// An application's two budgets.
 struct Account {
+    name: String,
+    meter: Meter,
+    /// Until this time its members have next to no margin, since one has nothing else to grow into.
+    squeezed: Option<Time>,
     ledgers: [Ledger; 2],
     /// Its pinned memory was over the budget when that was set, and may stay this large.
     grace: u64,
@@ -51,6 +63,7 @@ struct Account {
 
 /// See the module.
 pub struct Limiter {
+    herald: Herald,
     kernel: Kernel,
     custody: Custody,
     cgroups: Watch,
@@ -79,6 +92,10 @@ pub struct Limiter {
     wishes: Vec<(u64, Resource)>,
     /// Members that have just run into their memory limits.
     breached: Vec<u64>,
+    /// Members in which a program is starting.
+    openings: BTreeSet<u64>,
+    /// A quota has been raised, and Trimtab's scheduler has yet to be told.
+    risen: bool,
     last_measured: u64,
     last_refreshed: u64,
     tick_at: Time,
@@ -88,10 +105,13 @@ pub struct Limiter {
 impl Limiter {
     /// Loads the BPF program and opens the journal. It changes nothing until it is configured.
     pub fn open(observe: bool) -> Result<Self> {
+        let kernel = Kernel::load()?;
         Ok(Self {
+            herald: Herald::start(kernel.alarms().doing("share a ring")?)
+                .doing("start a thread")?,
             cgroups: Watch::new(Some(Cgroup::root()?))?,
             custody: Custody::open(Limits::NAME, observe)?,
-            kernel: Kernel::load()?,
+            kernel,
             apps: Vec::new(),
             nr_configured: 0,
             lease: Lease::default(),
@@ -108,6 +128,8 @@ impl Limiter {
             reclaiming: BTreeSet::new(),
             wishes: Vec::new(),
             breached: Vec::new(),
+            openings: BTreeSet::new(),
+            risen: false,
             unreported: false,
             last_measured: 0,
             last_refreshed: 0,
@@ -153,6 +175,11 @@ impl Limiter {
         }
         self.ancestors.measure(now);
         self.review_standings(now);
+        for app in 0..self.accounts.len() {
+            if self.accounts[app].squeezed.is_some_and(|until| until <= now) {
+                self.squeeze(app, None);
+            }
+        }
         // What memory is made of can change with no change in its sum.
         let next = self.members.range(self.last_refreshed + 1..).take(8).map(|(id, _)| *id);
         self.last_refreshed =
@@ -178,6 +205,7 @@ impl Limiter {
         if self.cgroups.refresh(now) {
             self.follow_roster(Some(now))?;
         }
+        self.review_openings(now, ticked)?;
         let hurried = self.settle(now, ticked, events)?;
         std::mem::take(&mut self.breached)
             .into_iter()
@@ -234,11 +262,14 @@ impl Mechanism for Limiter {
     }
 
     fn tend(&mut self, now: Time, events: &mut Vec<Event>) -> Time {
-        self.turn(now, events).unwrap_or_else(|cause| {
+        let hurried = self.herald.begin_turn();
+        let due = self.turn(now, events).unwrap_or_else(|cause| {
             events.extend(self.members.keys().map(|id| Event::Left(MemberId(*id))));
             self.halt(&cause);
             now + TICK
-        })
+        });
+        self.herald.end_turn(hurried);
+        due
     }
 
     fn brief(&mut self, _now: Time, events: &mut Vec<Event>) {

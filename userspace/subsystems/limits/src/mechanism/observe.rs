@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use trimtab_policy::limits::{Event, MemberId, Usage};
-use trimtab_policy::{Cpus, Span, Time};
+use trimtab_policy::{Bytes, Cpus, Span, Time};
 
 use super::kernel::CHARGE_HOOK;
 use super::member::Resource;
@@ -45,12 +45,13 @@ impl Limiter {
             if let Some((at, before)) =
                 member.polled.replace((now, total)).filter(|(_, before)| total > *before)
             {
-                ended.push((*id, Cpus::of(total - before, now - at)));
+                ended.push((*id, Cpus::of(total - before, now - at), now - at));
             }
         }
         // Under a quota that is enforced, use can only come near it.
         let share = if self.custody.observing { 1.0 } else { 0.9 };
-        for (id, used) in ended {
+        for (id, used, length) in ended {
+            self.count_cpu(id, used, length, now);
             let limit = self.limit_of(&self.members[&id], Resource::Cpu);
             self.end_period(
                 id,
@@ -62,6 +63,19 @@ impl Limiter {
         }
     }
 
+    fn count_cpu(&mut self, id: u64, demand: Cpus, length: Span, now: Time) {
+        let Some(member) = self.members.get_mut(&id) else { return };
+        member.meter.add_cpu(demand, length, now);
+        self.accounts[member.app].meter.add_cpu(demand, length, now);
+    }
+
+    pub(super) fn count_memory(&mut self, id: u64, refaulted: Bytes) {
+        let Some(member) = self.members.get_mut(&id) else { return };
+        let (old, new) = (member.meter.memory, member.memory_demand(refaulted));
+        member.meter.replace_memory(old, new);
+        self.accounts[member.app].meter.replace_memory(old, new);
+    }
+
     fn end_period(
         &mut self,
         id: u64,
@@ -70,6 +84,7 @@ impl Limiter {
         now: Time,
         events: &mut Vec<Event>,
     ) {
+        self.bill_opening(id, used, throttled, now);
         let Some(member) = self.members.get_mut(&id) else { return };
         member.period = (now, used);
         member.periods += 1;
@@ -82,6 +97,10 @@ impl Limiter {
         {
             seat.ripe = seat.limit.is_some_and(|limit| limit < seat.wish || ledger.covering);
             ledger.stale |= seat.ripe;
+            if member.reweigh(now) {
+                member.furnish(Resource::Cpu, seat);
+                ledger.stale = true;
+            }
         }
         events.push(Event::Period { member: MemberId(id), used, throttled });
     }
@@ -96,7 +115,7 @@ impl Limiter {
         }
         let usage = member.usage;
         let ledger = &mut self.accounts[member.app].ledgers[Resource::Memory as usize];
-        let Some(seat) = ledger.seat(id) else { return };
+        let Some(seat) = ledger.seat(id) else { return self.count_memory(id, refaulted) };
         let limit = seat.limit.unwrap_or(u64::MAX);
         let unheard =
             !breached && self.kernel.lacks(CHARGE_HOOK) && usage.total.0 + AT_LIMIT > limit;
@@ -110,19 +129,23 @@ impl Limiter {
             true => member.starving.or(breached.then_some(now)),
             false => None,
         };
+        member.stuck &= member.starving.is_some();
+        member.growth.note(usage.pinned, breached && member.starving.is_some(), now);
         member.breaches += u64::from(breached);
         self.counters.breaches += u64::from(breached);
         member.furnish(Resource::Memory, seat);
         events.push(Event::Memory(MemberId(id), Usage { refaulted, breached, ..usage }));
+        self.count_memory(id, refaulted);
     }
 
     /// Says whether there were any.
     pub(super) fn read_reports(&mut self, now: Time, events: &mut Vec<Event>) -> Result<bool> {
         let reports = self.kernel.take_reports();
         let (observing, mut urgent) = (self.custody.observing, BTreeMap::new());
-        for &tt_report { kind, id, amount, span_ns, .. } in &reports {
+        for &tt_report { kind, id, amount, span_ns, pace } in &reports {
             let rate = Cpus::of(Span(amount), Span(span_ns));
             if matches!(kind, TT_REPORT_PERIOD | TT_REPORT_THROTTLED_PERIOD) && !observing {
+                self.count_cpu(id, rate.max(Cpus(pace.into())), Span(span_ns), now);
                 self.end_period(id, rate, kind == TT_REPORT_THROTTLED_PERIOD, now, events);
                 continue;
             }
@@ -133,7 +156,7 @@ impl Limiter {
                     self.counters.exhaustions += 1;
                     events.push(Event::Exhausted(MemberId(id), rate));
                 }
-                TT_REPORT_REFILL if !observing => {
+                TT_REPORT_REFILL if !observing && member.shown(Resource::Cpu).is_none() => {
                     self.counters.refill_ns += amount;
                     self.accounts[member.app].ledgers[Resource::Cpu as usize]
                         .charge(Span(amount), now);
@@ -151,6 +174,7 @@ impl Limiter {
                     );
                     events.push(Event::Killed(MemberId(id)));
                 }
+                TT_REPORT_START => self.open_for(id, amount as u32, now)?,
                 TT_REPORT_FILES => self.reconcile(id, now)?,
                 _ => {}
             }

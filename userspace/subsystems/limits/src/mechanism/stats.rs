@@ -149,7 +149,8 @@ impl Limiter {
         };
         let grace = (member.grace > 0)
             .then(|| "was over its memory ceiling already, and may keep what it had".to_owned());
-        RESOURCES.into_iter().filter_map(note).chain(grace).collect()
+        let stuck = member.stuck.then(|| super::crawl::STUCK.to_owned());
+        RESOURCES.into_iter().filter_map(note).chain(grace).chain(stuck).collect()
     }
 
     fn member_stats(&self, member: &Member, now: Time) -> MemberStats {
@@ -180,6 +181,14 @@ impl Limiter {
         }
         for resource in RESOURCES {
             let ledger = &account.ledgers[resource as usize];
+            let waiting = ledger.seats.values().filter(|seat| seat.limit.is_none()).count();
+            if waiting > 0 {
+                warnings.push(format!(
+                    "{waiting} of the {} members of {name} still wait for their first {}",
+                    ledger.seats.len(),
+                    resource.file().name()
+                ));
+            }
             let floors = ledger.seats.values().map(|seat| seat.floor).fold(0, u64::saturating_add);
             if floors > ledger.budget {
                 warnings.push(format!(
@@ -262,11 +271,20 @@ impl Limiter {
         remarks.extend(
             notes.map(|note| Remark::new(None, "is not wholly managed", format!("it {note}"))),
         );
-        remarks.extend(member.walled.map(|at| {
-            let why =
-                "a member was held at its limit with nothing more to be had, and this one had most";
-            Remark::new(Some(at), "had memory.max lowered for a moment", why)
+        let fellows = self.members.values().filter(|it| it.app == member.app).count();
+        remarks.push(Remark::new(
+            None,
+            format!("wants {}", self.needs_of(member, now()).in_words()),
+            format!("its app wants {}", self.needs_of_app(member.app, fellows, now()).in_words()),
+        ));
+        remarks.extend(member.opening.iter().map(|_| {
+            Remark::new(None, "is shown its whole allowance", "a program has just started in it")
         }));
+        remarks.extend(
+            member.walled.iter().map(|(at, why)| {
+                Remark::new(Some(*at), "had memory.max lowered for a moment", why)
+            }),
+        );
         let verb = if self.custody.observing { "would have had" } else { "had" };
         for resource in RESOURCES {
             remarks.extend(member.dials[resource as usize].changes.iter().map(|change| {

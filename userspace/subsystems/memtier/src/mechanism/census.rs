@@ -20,6 +20,8 @@ const REST: u64 = 50;
 
 pub struct Process {
     pub target: usize,
+    /// The id of the target's match that it is in.
+    pub cgroup: u64,
     pub immovable: Immovable,
     /// In both tiers.
     pub bytes: u64,
@@ -43,19 +45,20 @@ fn thread_time() -> Time {
     Time(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
 }
 
-/// Each process with the first target that has it. Trimtab's own are left out.
-fn list(targets: &[Vec<Cgroup>]) -> BTreeMap<u32, usize> {
+/// Each process with the first target that has it, and the id of that one's match. Trimtab's own are left out.
+fn list(targets: &[Vec<Cgroup>]) -> BTreeMap<u32, (usize, u64)> {
     let mut found = BTreeMap::new();
     let guardable = |cgroup: &&Cgroup| cgroup.read("memory.current").is_some();
     for (index, cgroups) in targets.iter().enumerate() {
-        for cgroup in cgroups.iter().filter(guardable).flat_map(Cgroup::descendants) {
+        let below = |top: &Cgroup| top.descendants().into_iter().zip(std::iter::repeat(top.id));
+        for (cgroup, top) in cgroups.iter().filter(guardable).flat_map(below) {
             for pid in cgroup
                 .read("cgroup.procs")
                 .unwrap_or_default()
                 .lines()
                 .filter_map(|pid| pid.parse().ok())
             {
-                found.entry(pid).or_insert(index);
+                found.entry(pid).or_insert((index, top));
             }
         }
     }
@@ -125,18 +128,20 @@ impl Tierer {
         None
     }
 
-    fn take_list(&mut self, listed: &BTreeMap<u32, usize>, events: &mut Vec<Event>) {
-        self.forget(|segment| listed.get(&segment.pid) != Some(&segment.target), events);
-        self.census.processes.retain(|pid, process| listed.get(pid) == Some(&process.target));
-        for (pid, target) in listed {
+    fn take_list(&mut self, listed: &BTreeMap<u32, (usize, u64)>, events: &mut Vec<Event>) {
+        let target_of = |pid: &u32| listed.get(pid).map(|(target, _)| *target);
+        self.forget(|segment| target_of(&segment.pid) != Some(segment.target), events);
+        self.census.processes.retain(|pid, process| target_of(pid) == Some(process.target));
+        for (pid, (target, cgroup)) in listed {
             let new = Process {
                 target: *target,
+                cgroup: *cgroup,
                 immovable: Immovable::default(),
                 bytes: 0,
                 uncovered: 0,
                 trouble: None,
             };
-            self.census.processes.entry(*pid).or_insert(new);
+            self.census.processes.entry(*pid).or_insert(new).cgroup = *cgroup;
         }
         self.census.queue = listed.keys().rev().copied().collect();
         self.resize_batches(events);

@@ -14,11 +14,19 @@ use trimtab_machinery::{Doing, Error, Result};
 
 const RETAKE: Span = Span::secs(2);
 
-/// A round has begun under the kdamond with this pid, or with `None` has ended.
-pub type Progress = std::io::Result<Option<u32>>;
+/// Of a round.
+pub enum Progress {
+    /// Under the kdamond with this pid.
+    Began(u32),
+    /// With the target of each page that went to swap and back for that.
+    Flushed(Vec<usize>),
+    Ended,
+}
+
+type Scanner = Worker<Damon, std::io::Result<Progress>>;
 
 struct Tenure {
-    scanner: Worker<Damon, Progress>,
+    scanner: Scanner,
     count: Setting,
     state: Setting,
 }
@@ -92,7 +100,7 @@ impl Lease {
         }
     }
 
-    pub fn scanner(&mut self) -> Option<&mut Worker<Damon, Progress>> {
+    pub fn scanner(&mut self) -> Option<&mut Scanner> {
         Some(&mut self.tenure.as_mut().ok()?.scanner)
     }
 

@@ -7,6 +7,7 @@ mod kernel;
 mod lease;
 mod moves;
 mod reading;
+mod reclaim;
 mod scan;
 mod segment;
 mod stats;
@@ -30,10 +31,11 @@ pub use heat::{Cell, Heat};
 use kernel::Kernel;
 use lease::Lease;
 use reading::Reading;
+pub use reclaim::Saving;
 use segment::Segment;
 pub use stats::{MemtierStats, TargetCounters, TargetStats};
-pub use target::Target;
 use target::Ward;
+pub use target::{Target, Terms};
 use worker::Worker;
 
 use trimtab_machinery::cgroups::{Cgroup, Watch};
@@ -106,21 +108,35 @@ impl Tierer {
 
     /// Takes DAMON over, for these targets. Says whether they differ from those that it had.
     pub fn configure(&mut self, targets: &[Target]) -> Result<bool> {
+        self.configure_with(&Vec::from_iter(
+            targets.iter().map(|it| (it.clone(), Terms::default())),
+        ))
+    }
+
+    /// The same, with the rest of their settings.
+    pub fn configure_with(&mut self, targets: &[(Target, Terms)]) -> Result<bool> {
         // Later, losing DAMON is no reason to refuse a reload: `status` tells of it.
         self.lease
             .take(trimtab_machinery::now())
             .or_else(|cause| if self.generation == 0 { Err(cause) } else { Ok(()) })?;
-        if self.generation > 0 && self.wards.iter().map(|ward| &ward.config).eq(targets) {
-            return Ok(false);
+        if self.generation > 0
+            && self.wards.iter().map(|ward| &ward.config).eq(targets.iter().map(|it| &it.0))
+        {
+            let mut is_news = false;
+            for (ward, (_, terms)) in self.wards.iter_mut().zip(targets) {
+                is_news |= std::mem::replace(&mut ward.terms, *terms).reclaim != terms.reclaim;
+                ward.reclaim.waiting.clear();
+            }
+            return Ok(is_news);
         }
         self.forget(|_| true, &mut Vec::new());
-        self.cgroups.follow(targets.iter().map(|target| &target.cgroup));
+        self.cgroups.follow(targets.iter().map(|(target, _)| &target.cgroup));
         self.wards = targets
             .iter()
             .map(|target| {
                 Ward::new(
                     target.clone(),
-                    self.cgroups.matching(&target.cgroup),
+                    self.cgroups.matching(&target.0.cgroup),
                     trimtab_machinery::now(),
                 )
             })
@@ -192,17 +208,19 @@ impl Tierer {
             }
             let ward = &mut self.wards[index];
             if ward.reading_due() <= now {
-                let demoted = ward.moved_at[0].is_some()
+                let demoted = ward.moved_at[0].or(ward.reclaim.done_at).is_some()
                     && self
                         .segments
                         .values()
                         .any(|segment| segment.target == index && !segment.slow.is_empty());
+                let earlier = ward.reading.clone();
                 if ward.watch(
                     Reading::take(self.cgroups.matching(&ward.config.cgroup), &ward.config, now),
                     demoted,
                 ) {
                     self.bring_back(index, events);
                 }
+                self.tell_reading(index, &earlier, events);
             }
         }
     }
@@ -213,6 +231,9 @@ impl Tierer {
         decision: &Decision,
         now: Time,
     ) -> Option<(SegmentId, Batches, Refusal)> {
+        if let Decision::Reclaim { target, cgroup, anonymous, cache } = *decision {
+            self.take_request(target, cgroup, [anonymous, cache], now);
+        }
         let (Decision::Scan(id, batches, _)
         | Decision::Demote(id, batches)
         | Decision::Promote(id, batches)) = *decision
@@ -268,7 +289,11 @@ impl Mechanism for Tierer {
         // A survey goes first, so that a long placement does not leave the host blind.
         let survey_at = (!self.pages.is_busy()).then(|| self.survey(now)).flatten();
         let move_at = (!self.pages.is_busy()).then(|| self.start_move(now, events)).flatten();
-        [scan_at, survey_at, move_at].into_iter().flatten().fold(now + HEARTBEAT, Time::min)
+        let reclaim_at = (!self.pages.is_busy()).then(|| self.start_reclaim(now)).flatten();
+        [scan_at, survey_at, move_at, reclaim_at]
+            .into_iter()
+            .flatten()
+            .fold(now + HEARTBEAT, Time::min)
     }
 
     fn brief(&mut self, _now: Time, events: &mut Vec<Event>) {

@@ -2,47 +2,81 @@
 
 use std::io;
 
-use trimtab_memtier_pages::{Direction, Moved, Mover, Order, Tier, page_size};
+use trimtab_memtier_pages::{
+    Direction, Moved, Mover, Order, Swap, Tier, incompressible, origins, page_size,
+};
 use trimtab_policy::memtier::{Batches, Event, Refusal};
 use trimtab_policy::{Pattern, Span, Time};
 
 use super::census::has_exited;
-use super::reading::headroom;
+use super::reading::{Holding, headroom};
+use super::reclaim::reclaim_anonymous;
 use super::{Key, Movers, Segment, Tierer};
-use trimtab_machinery::cgroups::Cgroup;
-use trimtab_machinery::journal::Setting;
+use trimtab_machinery::cgroups::{Cgroup, field};
 
 /// One job moves no more than the rate allows in this time, or else one batch.
-const BURST: Span = Span::millis(100);
+pub const BURST: Span = Span::millis(100);
 
 const HUGE_PAGE: u64 = 2 << 20;
 
-/// Moves as many of the batches, each of `batch` bytes, as the cgroup's own limits have room for.
+/// What became of one batch.
+#[derive(Clone, Copy, Default)]
+struct Outcome {
+    pages: Moved,
+    origin: Option<u32>,
+    incompressible: bool,
+}
+
+/// Moves as many of the batches, each of `batch` bytes, as the cgroup's own limits and its floor allow.
 fn carry_out(
     mut order: Order,
-    batch: u64,
+    [batch, floor]: [u64; 2],
     (root, pattern): (&Cgroup, &Pattern),
     mover: &mut Mover,
-) -> io::Result<Vec<Moved>> {
+) -> io::Result<Vec<Outcome>> {
     // A pid can be used again, and a process can leave its cgroup, between a survey and a move.
     let path =
         Cgroup::path_of(&order.pid.to_string()).filter(|path| pattern.covers(path).is_some());
-    let path = path.ok_or(io::ErrorKind::NotFound)?;
-    if let Some(cgroup) = root.child(&path).filter(|_| order.tier == Tier::Swap) {
-        order.batches.truncate((headroom(&cgroup, order.direction) / batch) as usize);
+    let cgroup = path.and_then(|path| root.child(&path)).ok_or(io::ErrorKind::NotFound)?;
+    let mut keep_to = |room: u64, kind: io::ErrorKind| {
+        order.batches.truncate((room / batch) as usize);
+        if order.batches.is_empty() { Err(io::Error::from(kind)) } else { Ok(()) }
+    };
+    if order.tier == Tier::Swap {
+        keep_to(headroom(&cgroup, order.direction), io::ErrorKind::StorageFull)?;
     }
-    if order.batches.is_empty() {
-        return Err(io::ErrorKind::StorageFull.into());
+    let matched = cgroup.lineage().into_iter().rfind(|it| pattern.covers(&it.path).is_some());
+    if let Some(matched) = matched.filter(|_| floor > 0 && order.direction == Direction::Demote) {
+        let cached = field(&matched.read("memory.stat").unwrap_or_default(), "swapcached");
+        let fast = Holding::read(&matched, order.tier).fast;
+        keep_to(fast.saturating_sub(floor + cached), io::ErrorKind::QuotaExceeded)?;
     }
-    mover.run(&order)
-}
-
-/// Only `max`, since Linux 6.16, keeps the classic LRU from taking page cache instead.
-fn reclaim_anonymous(file: &Setting, bytes: u64) {
-    let write = |swappiness: &str| file.write(&format!("{bytes} swappiness={swappiness}"), true);
-    if write("max").is_err_and(|error| error.kind() == io::ErrorKind::InvalidInput) {
-        let _ = write("200");
+    let (mut nodes, mut noise) = (Vec::new(), Vec::new());
+    match (order.tier, order.direction) {
+        (Tier::Swap, Direction::Demote) if Swap::read().compresses => {
+            noise = incompressible(order.pid, &order.batches)?;
+            for ((parts, noise), file) in order.batches.iter_mut().zip(&mut noise).zip(&order.files)
+            {
+                noise.take_if(|_| *file);
+                parts.retain(|_| noise.is_none());
+            }
+        }
+        (Tier::Node(slow), Direction::Demote) => nodes = origins(order.pid, &order.batches, slow)?,
+        (Tier::Node(_), Direction::Promote(wanted)) => {
+            order.direction =
+                Direction::Promote(order.tier.way_home(order.pid, Some(wanted)).unwrap_or(wanted));
+        }
+        _ => {}
     }
+    let describe = |(index, pages): (usize, Moved)| match noise.get(index).copied().flatten() {
+        Some(stuck) => {
+            Outcome { pages: Moved { stuck, ..pages }, origin: None, incompressible: true }
+        }
+        None => {
+            Outcome { pages, origin: nodes.get(index).copied().flatten(), incompressible: false }
+        }
+    };
+    Ok(mover.run(&order)?.into_iter().enumerate().map(describe).collect())
 }
 
 impl Tierer {
@@ -93,11 +127,11 @@ impl Tierer {
         let shares = cgroups.iter().filter_map(|cgroup| {
             let share = left.min(*ward.reading.swap_cached.get(&cgroup.id)?);
             left -= share;
-            (share > 0).then(|| (cgroup.setting("memory.reclaim"), share))
+            (share > 0).then(|| (cgroup.clone(), share))
         });
         let shares: Vec<_> = shares.collect();
         self.delegate(
-            move |_| shares.iter().for_each(|(file, amount)| reclaim_anonymous(file, *amount)),
+            move |_| shares.iter().for_each(|(cgroup, amount)| reclaim_anonymous(cgroup, *amount)),
             |_, (), _, _| {},
         );
         true
@@ -124,13 +158,15 @@ impl Tierer {
         };
         let (target, ward) = (segment.target, &self.wards[segment.target]);
         let (tier, pattern) = (ward.config.slow, ward.config.cgroup.clone());
-        let (direction, waiting, room) = match segment.promote.is_empty() {
-            true => (Direction::Demote, segment.demote, tier.room().0),
-            false => (
-                Direction::Promote(ward.reading.home),
-                segment.promote,
-                tier.room_in_dram(ward.reading.home).0,
-            ),
+        let (direction, waiting, room) = match segment.promote.iter().next() {
+            None => (Direction::Demote, segment.demote, tier.room().0),
+            Some(first) => {
+                let origin = segment.origins[first];
+                let has_room = |node: &u32| tier.room_in_dram(*node).0 >= segment.batch;
+                let home = origin.map(u32::from).filter(has_room).unwrap_or(ward.reading.home);
+                let fellows = segment.promote.iter().filter(|it| segment.origins[*it] == origin);
+                (Direction::Promote(home), fellows.collect(), tier.room_in_dram(home).0)
+            }
         };
         let allowed = (ward.config.rate.0 as f64 * BURST.0 as f64 / 1e9) as u64;
         let batches: Batches = waiting
@@ -159,12 +195,13 @@ impl Tierer {
             batches: batches.iter().map(|index| segment.parts(index)).collect(),
             files: batches.iter().map(|index| segment.layout.files.contains(index)).collect(),
         };
-        let (root, batch) = (self.root.clone(), segment.batch);
+        let (root, sizes) =
+            (self.root.clone(), [segment.batch, ward.terms.floor.unwrap_or_default().0]);
         let new_placement =
             ward.moved_at[0].is_none_or(|at| (now - at).0 > ward.config.epoch.0 / 4);
         let job = move |movers: &mut Movers| {
             movers.retain(|other, _| *other != target || !new_placement);
-            carry_out(order, batch, (&root, &pattern), movers.entry(target).or_default())
+            carry_out(order, sizes, (&root, &pattern), movers.entry(target).or_default())
         };
         self.moves.1 = key;
         self.segments.entry(key).and_modify(|segment| {
@@ -181,14 +218,28 @@ impl Tierer {
         &mut self,
         key: Key,
         (direction, batches): (Direction, Batches),
-        outcome: io::Result<Vec<Moved>>,
+        outcome: io::Result<Vec<Outcome>>,
         (began, now): (Time, Time),
         events: &mut Vec<Event>,
     ) {
         let Some(segment) = self.segments.get_mut(&key) else { return };
         let (id, ward) = (segment.id, &mut self.wards[segment.target]);
-        let moves = match outcome {
-            Ok(moves) => moves,
+        let outcomes = match outcome {
+            Ok(outcomes) => outcomes,
+            Err(error) if error.kind() == io::ErrorKind::QuotaExceeded => {
+                let all = batches | std::mem::take(&mut segment.demote);
+                self.kernel.publish(segment.slot, &segment.plan());
+                return self.refuse(id, all, Refusal::Floor, events);
+            }
+            Err(error)
+                if error.raw_os_error() == Some(libc::EACCES) && ward.config.slow != Tier::Swap =>
+            {
+                ward.trouble = Some(format!(
+                    "the cpuset.mems of process {} lacks {}; add it there",
+                    key.0, ward.config.slow
+                ));
+                return self.refuse(id, batches, Refusal::Stuck, events);
+            }
             Err(error) if has_exited(&error) => {
                 return self.refuse(id, batches, Refusal::Unknown, events);
             }
@@ -207,6 +258,14 @@ impl Tierer {
                 return self.refuse(id, batches, Refusal::Stuck, events);
             }
         };
+        let moves: Vec<Moved> = outcomes.iter().map(|it| it.pages).collect();
+        let mut noise = Batches(0);
+        for (index, outcome) in batches.iter().zip(&outcomes) {
+            segment.origins[index] =
+                outcome.origin.map(|node| node as u16).or(segment.origins[index]);
+            noise.0 |= u64::from(outcome.incompressible) << index;
+        }
+        segment.incompressible = (segment.incompressible - batches) | noise;
         // The rest wait their turn again, by when the limit may have followed.
         let rest = batches.iter().skip(moves.len()).collect();
         let waiting =
@@ -233,7 +292,7 @@ impl Tierer {
             events.push(Event::Segment(segment.describe()));
         }
         self.kernel.publish(segment.slot, &segment.plan());
-        let with = |count: fn(&Moved) -> u32| {
+        let with = |count: fn(&Moved) -> u32| -> Batches {
             batches
                 .iter()
                 .zip(&moves)
@@ -242,6 +301,7 @@ impl Tierer {
                 .collect()
         };
         self.refuse(id, with(|moved| moved.shared), Refusal::Shared, events);
-        self.refuse(id, with(|moved| moved.stuck), Refusal::Stuck, events);
+        self.refuse(id, with(|moved| moved.stuck) - noise, Refusal::Stuck, events);
+        self.refuse(id, noise, Refusal::Incompressible, events);
     }
 }

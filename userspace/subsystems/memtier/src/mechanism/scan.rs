@@ -2,19 +2,32 @@
 
 use std::collections::BTreeMap;
 
+use trimtab_machinery::cgroups::Cgroup;
 use trimtab_memtier_pages::damon::{REGIONS, TARGETS, Watch};
+use trimtab_memtier_pages::{Direction, Tier, flush_tlb, page_size};
 use trimtab_policy::memtier::{Batches, Event, Pace};
 use trimtab_policy::{Span, Time};
 
+use super::lease::Progress;
+use super::reading::headroom;
 use super::{Key, Tierer};
+
+/// A flush costs a write to swap, so a process with fewer batches than this in the window has one only
+/// in every so many rounds. That number is odd, and so in step with no pace.
+const MANY_BATCHES: usize = 32;
+const FLUSH_AT_LEAST: u64 = 3;
 
 #[derive(Default)]
 pub struct Round {
     /// The process of each of DAMON's targets.
     pids: Vec<u32>,
+    /// How many batches each process has in the window.
+    sizes: BTreeMap<u32, usize>,
     length: Span,
     /// Set while a kdamond runs.
     ends_at: Option<Time>,
+    /// When to flush the TLBs, by which DAMON has cleared its bits.
+    flush_at: Option<Time>,
     /// Where the last window ended. The next begins after it, so that every batch has its turn.
     cursor: Key,
     pub count: u64,
@@ -22,7 +35,7 @@ pub struct Round {
 
 impl Round {
     pub fn abandon(&mut self) {
-        self.ends_at = None;
+        (self.ends_at, self.flush_at) = (None, None);
     }
 }
 
@@ -30,20 +43,36 @@ impl Tierer {
     /// Moves the round on, and says when that is next due.
     pub(super) fn scan(&mut self, now: Time, events: &mut Vec<Event>) -> Option<Time> {
         match self.lease.scanner()?.result() {
-            Some(Ok(Some(kdamond))) => {
+            Some(Ok(Progress::Began(kdamond))) => {
                 self.kernel.listen_to(kdamond, self.round.pids.len());
                 self.round.ends_at = Some(now + self.round.length);
+                let can_flush = cfg!(target_arch = "x86_64") && !self.observing;
+                self.round.flush_at = can_flush.then(|| now + Span(self.round.length.0 / 8));
             }
-            Some(Ok(None)) => self.take_samples(events),
+            Some(Ok(Progress::Flushed(swapped))) => {
+                for target in swapped {
+                    self.wards
+                        .get_mut(target)
+                        .into_iter()
+                        .for_each(|ward| ward.promoted += page_size());
+                }
+            }
+            Some(Ok(Progress::Ended)) => self.take_samples(events),
             Some(Err(error)) => self.lose_damon(format!("cannot run DAMON: {error}"), now),
             None => {}
         }
-        let scanner = self.lease.scanner()?;
-        if scanner.is_busy() {
+        if self.lease.scanner()?.is_busy() {
             return None;
         }
+        if self.round.flush_at.take_if(|at| *at <= now).is_some() {
+            return self.flush_tlbs();
+        }
+        if self.round.flush_at.is_some() {
+            return self.round.flush_at;
+        }
+        let scanner = self.lease.scanner()?;
         if self.round.ends_at.take_if(|end| *end <= now).is_some() {
-            scanner.submit(|damon| damon.stop().map(|()| None));
+            scanner.submit(|damon| damon.stop().map(|()| Progress::Ended));
             return None;
         }
         if self.round.ends_at.is_some() || self.covering {
@@ -56,9 +85,39 @@ impl Tierer {
         // A little short of the fastest period, which leaves time to set the next round up.
         let period = Pace::FASTEST.period(epoch);
         let length = Span(period.0 - period.0 / 16);
+        self.round.sizes.clear();
+        for watch in &window {
+            *self.round.sizes.entry(watch.pid).or_default() += watch.regions.len();
+        }
         (self.round.pids, self.round.length) =
             (window.iter().map(|watch| watch.pid).collect(), length);
-        self.lease.scanner()?.submit(move |damon| damon.start(&window, length).map(Some));
+        self.lease
+            .scanner()?
+            .submit(move |damon| damon.start(&window, length).map(Progress::Began));
+        None
+    }
+
+    /// Without this, pages that never leave the TLB would look idle.
+    fn flush_tlbs(&mut self) -> Option<Time> {
+        let pids = std::mem::take(&mut self.round.sizes);
+        let describe = |(pid, batches): (u32, usize)| {
+            let target = self.census.processes.get(&pid)?.target;
+            let tier = self.wards[target].config.slow;
+            let is_due = batches >= MANY_BATCHES || self.round.count.is_multiple_of(FLUSH_AT_LEAST);
+            (tier != Tier::Swap || is_due).then_some((pid, target, tier))
+        };
+        let (processes, root): (Vec<_>, _) =
+            (pids.into_iter().filter_map(describe).collect(), self.root.clone());
+        self.lease.scanner()?.submit(move |_| {
+            let has_room = |pid: u32| {
+                let cgroup = Cgroup::path_of(&pid.to_string()).and_then(|path| root.child(&path));
+                cgroup.is_some_and(|it| headroom(&it, Direction::Demote) > page_size())
+            };
+            let swapped = processes.into_iter().filter(|(pid, _, tier)| {
+                (*tier != Tier::Swap || has_room(*pid)) && flush_tlb(*pid, *tier).unwrap_or(false)
+            });
+            Ok(Progress::Flushed(swapped.map(|(_, target, _)| target).collect()))
+        });
         None
     }
 
@@ -120,8 +179,7 @@ impl Tierer {
         }
         for (key, (looked, hit)) in scanned {
             let Some(segment) = self.segments.get_mut(&key) else { continue };
-            // A demotion that is still waiting was decided on older news.
-            (segment.used, segment.demote) = ((segment.used - looked) | hit, segment.demote - hit);
+            segment.note_scan(looked, hit);
             self.wards[segment.target].counters.scans += looked.len() as u64;
             events.push(Event::Scanned { segment: segment.id, looked, hit });
         }

@@ -8,6 +8,8 @@ use trimtab_policy::{Bytes, Span, Time};
 
 use crate::abi::tt_segment;
 
+/// A batch that has had these hits running has just turned hot, whatever it was before.
+const RUN: u32 = 0b1111;
 const ALL: std::ops::Range<usize> = 0..Batches::PER_SEGMENT;
 
 /// A segment at one moment, for the heat map.
@@ -35,6 +37,12 @@ pub struct Segment {
     pub due: Time,
     /// Those whose last scan found them in use.
     pub used: Batches,
+    /// A bit for each of a batch's last scans, set for a hit, with the newest lowest and a 1 above the oldest.
+    outcomes: [u32; Batches::PER_SEGMENT],
+    /// Those that stayed at their last demotion, because zram would hold them whole.
+    pub incompressible: Batches,
+    /// The node that each was last demoted from.
+    pub origins: [Option<u16>; Batches::PER_SEGMENT],
     /// The moves that are waiting.
     pub demote: Batches,
     pub promote: Batches,
@@ -67,6 +75,9 @@ impl Segment {
             scanned_at: [Time(0); Batches::PER_SEGMENT],
             due: Time(0),
             used: Batches(0),
+            outcomes: [1; Batches::PER_SEGMENT],
+            incompressible: Batches(0),
+            origins: [None; Batches::PER_SEGMENT],
             demote: Batches(0),
             promote: Batches(0),
             demoted_at: [Time(0); Batches::PER_SEGMENT],
@@ -154,6 +165,31 @@ impl Segment {
             }
         }
         self.classify()
+    }
+
+    pub fn note_scan(&mut self, looked: Batches, hit: Batches) {
+        for index in looked.iter() {
+            let earlier = self.outcomes[index];
+            self.outcomes[index] =
+                earlier << 1 | u32::from(hit.contains(index)) | (earlier & 1 << 31);
+        }
+        // A demotion that is still waiting was decided on older news.
+        (self.used, self.demote) = ((self.used - looked) | hit, self.demote - hit);
+    }
+
+    /// An estimate in bytes, from the share of each batch's scans that were hits.
+    pub fn anonymous_in_use(&self) -> u64 {
+        let pages = (self.fast - self.layout.files).iter().map(|index| {
+            let (outcomes, census) = (self.outcomes[index], &self.layout.batches[index]);
+            match outcomes & RUN {
+                _ if outcomes == 1 => census.fast,
+                RUN => census.fast,
+                _ => {
+                    (census.span.1 - census.span.0) * (outcomes.count_ones() - 1) / outcomes.ilog2()
+                }
+            }
+        });
+        pages.map(u64::from).sum::<u64>() * page_size()
     }
 
     pub fn set_pace(&mut self, batches: Batches, pace: Pace) {

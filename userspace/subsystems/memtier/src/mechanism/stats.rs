@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use trimtab_memtier_pages::page_size;
+use trimtab_memtier_pages::{Swap, page_size};
 use trimtab_policy::Bytes;
 use trimtab_policy::memtier::{Batches, Refusal};
 
 use super::Tierer;
+use super::reading::Holding;
 use trimtab_machinery::cgroups::Cgroup;
 use trimtab_machinery::{Remark, now};
 
@@ -82,7 +83,9 @@ impl Tierer {
                 format!("{path} has no memory controller, so it is left alone; enable it in the parent's cgroup.subtree_control")
             }),
             ward.config.slow.check().err(),
-            ward.trouble.clone(),
+            (ward.reading.confined.as_ref())
+                .map(|path| format!("the cpuset.mems of {path} lacks {}; add it there", ward.config.slow))
+                .or(ward.trouble.clone()),
             processes().find_map(|process| process.trouble.clone()),
             (uncovered.0 > 0).then(|| format!("{uncovered:.1} is not tiered, because its address spaces are too many or too sparse")),
         ];
@@ -142,7 +145,53 @@ impl Tierer {
         )];
         let (verb, counters) =
             (if self.observing { "would have" } else { "is about to have" }, &stats.counters);
+        let (saving, reclaim) = (self.saving(index, &Swap::read()), &ward.reclaim);
+        let sum = |of: fn(&Holding) -> u64| ward.reading.holdings.values().map(of).sum::<u64>();
+        let kept_cache = match ward.terms.reclaim {
+            true => {
+                "the policy takes it step by step, while it is not read again and no memory.low protects it"
+            }
+            false => "the target has reclaim = false",
+        };
+        let asked = reclaim.waiting.iter().map(|(_, [anonymous, cache])| anonymous + cache).sum();
         for (at, before, bytes, after, reason) in [
+            (
+                None,
+                "saves",
+                saving.saved_bytes.max(0) as u64,
+                "of DRAM by the slow tier",
+                "that is less what zram or zswap holds for it",
+            ),
+            (None, verb, asked, "reclaimed", "its refaults and stalls are under their goals"),
+            (
+                reclaim.done_at,
+                "has had",
+                reclaim.done[0],
+                "of anonymous memory reclaimed in all",
+                "scans found it not all in use",
+            ),
+            (
+                reclaim.done_at,
+                "has had",
+                reclaim.done[1],
+                "of page cache reclaimed in all",
+                "it was not read again",
+            ),
+            (None, "keeps", sum(|it| it.cache), "of page cache that nobody maps", kept_cache),
+            (
+                None,
+                "keeps",
+                ward.terms.floor.unwrap_or_default().0,
+                "in DRAM at the least",
+                "that is its floor",
+            ),
+            (
+                None,
+                "keeps",
+                saving.incompressible_bytes,
+                "in DRAM though it is cold",
+                "zram could not shrink it",
+            ),
             (None, verb, stats.cold_bytes, "demoted", "scans have found it idle"),
             (
                 ward.moved_at[0],

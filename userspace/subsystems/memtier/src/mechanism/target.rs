@@ -5,6 +5,7 @@ use trimtab_memtier_pages::Tier;
 use trimtab_policy::{Bytes, Pattern, Span, Time};
 
 use super::reading::{Reading, Tally};
+use super::reclaim::Reclaim;
 use super::stats::TargetCounters;
 use super::swap_cache::SwapCache;
 use trimtab_machinery::Backoff;
@@ -33,6 +34,23 @@ pub struct Target {
     pub max_pressure: f64,
 }
 
+/// The rest of a target's settings.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Terms {
+    /// The DRAM that each cgroup which it matches keeps.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub floor: Option<Bytes>,
+    /// Whether the policy may use the kernel's reclaim.
+    pub reclaim: bool,
+}
+
+impl Default for Terms {
+    fn default() -> Self {
+        Self { floor: None, reclaim: true }
+    }
+}
+
 fn as_text<S: Serializer>(tier: &Tier, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_str(tier)
 }
@@ -40,6 +58,8 @@ fn as_text<S: Serializer>(tier: &Tier, serializer: S) -> Result<S::Ok, S::Error>
 /// A target while it runs.
 pub struct Ward {
     pub config: Target,
+    pub terms: Terms,
+    pub reclaim: Reclaim,
     pub reading: Reading,
     pub counters: TargetCounters,
     /// The size that its batches have now.
@@ -61,10 +81,12 @@ pub struct Ward {
 }
 
 impl Ward {
-    pub fn new(config: Target, cgroups: &[Cgroup], now: Time) -> Self {
+    pub fn new((config, terms): (Target, Terms), cgroups: &[Cgroup], now: Time) -> Self {
         let reading = Reading::take(cgroups, &config, now);
         Self {
             swap_cache: SwapCache::new(reading.swap_cached.values().sum()),
+            terms,
+            reclaim: Reclaim::default(),
             reading,
             counters: TargetCounters::default(),
             batch: config.batch.0,
@@ -92,7 +114,7 @@ impl Ward {
     pub fn watch(&mut self, reading: Reading, has_demoted: bool) -> bool {
         let (now, before) = (reading.at, std::mem::replace(&mut self.reading, reading));
         let seconds = (now - before.at).0 as f64 / 1e9;
-        let Tally { refaulted, reread, stalled, limited } = self.reading.since(&before);
+        let Tally { refaulted, reread, stalled, limited, .. } = self.reading.since(&before);
         // At its own limit it stalls and loses cache anyway, and bringing pages back makes that worse.
         let (reread, stalled) = if limited > 0 { (0, Span::ZERO) } else { (reread, stalled) };
         let refaulted = (refaulted + reread).saturating_sub(std::mem::take(&mut self.promoted));
@@ -146,7 +168,7 @@ mod tests {
             max_refaults: Bytes::mib(1),
             max_pressure: 5.0,
         };
-        let mut ward = Ward::new(config, &[], Time(0));
+        let mut ward = Ward::new((config, Terms::default()), &[], Time(0));
         let mut second = |mib: u64, stalled_ms: u64| {
             let (at, before) =
                 (ward.reading.at, ward.reading.tallies.get(&1).copied().unwrap_or_default());

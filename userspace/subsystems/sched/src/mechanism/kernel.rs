@@ -326,7 +326,7 @@ impl Program {
         ] {
             self.feeds.push(Feed::join(partner, Side::Sched, slots).doing("share maps")?);
         }
-        Ok(())
+        self.feeds[0].offer_nudge(&self.skel.progs.trimtab_nudge).doing("share a program")
     }
 
     /// From now on every switch pays for a tracepoint, so this waits until a cgroup has a quota.
