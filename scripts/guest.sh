@@ -19,6 +19,7 @@ usage() {
 		  --node SPEC       adds a NUMA node: its memory, then any CPUs, as in 1G,cpus=0-1; repeatable
 		  --pstates         gives the CPUs three frequencies, which the kernel's governors choose from
 		  --capacities LIST on arm64, each CPU's capacity, as in 446,446,1024,1024
+		  --crypto          adds a virtio-crypto device that does 1,000 requests or 600 kB a second, in real time
 		  --device SPEC     adds a QEMU device; repeatable
 		  --qemu ARG        passes one argument to QEMU; repeatable
 		  --append TEXT     adds to the kernel's command line
@@ -40,6 +41,12 @@ while [ $# -gt 0 ]; do
 	--lockstep) icount=1 && qemu=$("$ROOT/scripts/guest/lockstep.sh") ;;
 	--servers) disk=bench ;;
 	--pstates) pstates=1 ;;
+	--crypto)
+		extra+=(-object "cryptodev-backend-builtin,id=engine,throttle-ops=1000,throttle-bps=600000")
+		extra+=(-device "virtio-crypto-pci,cryptodev=engine")
+		# The kernel would rather use the CPU's own instructions.
+		append+=" module_blacklist=aesni_intel"
+		;;
 	--systemd) systemd=1 ;;
 	--card) card=1 ;;
 	--kernel | --cpus | --instruction-ns | --node | --capacities | --memory | --device | --qemu | --append | --bin | --out | --timeout)

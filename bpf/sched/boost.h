@@ -9,6 +9,15 @@
 
 /* A task that hands its CPU over has this long to go to sleep, or else it is preempted. */
 #define HANDOVER_GRACE (20 * USEC)
+/* A CPU gives no boosts for a while with so many boosted tasks in line, or so many others late. */
+#define BOOSTED_CROWD 4
+#define OVERDUE_CROWD 8
+#define OVERDUE (200 * USEC)
+#define CROWD_REST (100 * MSEC)
+#define WHOLE_BUDGET (1U << 31)
+/* A task that lost the CPU is taken to be waiting for this long. So boosts keep it off no longer.
+ */
+#define RIVALRY (12 * MSEC)
 /* Kernel priorities under this are real-time ones. */
 #define FIRST_NORMAL_PRIO 100
 
@@ -72,6 +81,32 @@ static __always_inline bool has_boost_left(struct cpu_state *c, struct tt_wake_c
 	return !time_before(now, c->boost_until) || c->boost_used < mark->budget_ns;
 }
 
+/*
+ * Where tasks that serve completions wait only for one another, a boost for each is a boost for
+ * none, and costs switches.
+ */
+static __always_inline bool is_needless(struct cpu_state *c, struct tt_wake_cpu *mark, u64 now)
+{
+	return c->pid && mark->marked_by != TT_SOURCE_HANDOFF &&
+	       time_before(now, c->served_until) && !time_before(now, c->rival_at + RIVALRY);
+}
+
+static __always_inline void rest_boosts(struct cpu_state *c, u64 now)
+{
+	c->boost_until = now + CROWD_REST;
+	c->boost_used = WHOLE_BUDGET;
+}
+
+/* As a task begins to run. In such a crowd, a boost for one would only delay the rest. */
+static __always_inline void watch_for_crowd(struct task_state *t, struct cpu_state *c, u64 now)
+{
+	if (likely(!time_before(now, c->served_until)) || c->boosted)
+		c->overdue = 0;
+	else if (t->queued_at && time_delta(now, t->queued_at) > OVERDUE &&
+		 ++c->overdue >= OVERDUE_CROWD)
+		rest_boosts(c, now);
+}
+
 /* Quotas, weights, enclaves and the owners of cores all come before a boost. */
 static __always_inline bool may_boost(struct task_state *t, struct task_route *r, u32 cpu)
 {
@@ -88,7 +123,8 @@ __noinline s32 completion_cpu(struct task_struct *p __arg_trusted,
 	struct task_route r = {.now = now, .cpu = here};
 
 	if (!mark || mark->marked_by == TT_SOURCE_PROVIDER || t->own || !may_run_on(p, here) ||
-	    current->prio < FIRST_NORMAL_PRIO || !has_boost_left(cpu_at(here), mark, now))
+	    current->prio < FIRST_NORMAL_PRIO || !has_boost_left(cpu_at(here), mark, now) ||
+	    is_needless(cpu_at(here), mark, now))
 		return -1;
 	find_route(p, t, &r);
 	if (!may_boost(t, &r, here) || r.lane == OWN_LANE)
@@ -111,12 +147,17 @@ __noinline s64 boost(struct task_struct *p __arg_trusted, struct task_state *t _
 		return -1;
 	mark->marked = 0;
 	drop_mark(p, cpu);
+	t->served_up_to = p->se.sum_exec_runtime + mark->slice_ns;
+	if (is_needless(c, mark, now))
+		return -1;
 	idle |= local && !bpf_get_current_task_btf()->pid;
 	/* A CPU that runs no task of ours and is not known to be idle may have a real-time one. */
 	if (!may_boost(t, r, cpu) || !(c->pid || idle)) {
 		mark->passed_over++;
 		return -1;
 	}
+	if (c->boosted && scx_bpf_dsq_nr_queued(SCX_DSQ_LOCAL_ON | cpu) >= BOOSTED_CROWD)
+		rest_boosts(c, now);
 	if (!has_boost_left(c, mark, now)) {
 		mark->over_budget++;
 		return -1;

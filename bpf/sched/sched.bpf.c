@@ -393,6 +393,7 @@ void BPF_STRUCT_OPS(trimtab_running, struct task_struct *p)
 		begin_extras(t, cpu, now, true);
 	if (t->queued_at && !t->own && !(p->flags & (PF_KTHREAD | PF_EXITING)))
 		count_dispatch(t, cpu, now);
+	watch_for_crowd(t, c, now);
 	t->queued_at = 0;
 	waker_starts(c, t, cpu, now);
 	c->starts++;
@@ -412,6 +413,8 @@ void BPF_STRUCT_OPS(trimtab_stopping, struct task_struct *p, bool runnable)
 	if (c->pid == p->pid) {
 		charge(p, t, c, cpu);
 		waker_stops(c, t, runnable);
+		if (runnable && !t->own && !time_before(c->charged_at, c->served_until))
+			c->rival_at = c->charged_at;
 		if (runnable && !t->committed && !t->rescued && !c->boosted)
 			t->slice = time_delta(c->slice_end, c->charged_at);
 	}

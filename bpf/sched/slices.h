@@ -165,6 +165,7 @@ static __always_inline void begin_slice(struct task_struct *p, struct task_state
 	c->elusive = t->overdrawn && t->overrun > ELUSIVE;
 	c->charged_at = now;
 	c->runtime = p->se.sum_exec_runtime;
+	c->served_until = now + t->served_up_to - c->runtime;
 	c->slice_end = now + slice;
 	c->alarm = 0;
 	c->claimed = false;

@@ -175,11 +175,12 @@ struct task_state {
 	u64 slice; /* what is left of one that was interrupted, or what its next is to be */
 	u64 queued_at;
 	u64 vtime;
-	u64 attained; /* since it last woke */
-	u32 turn;     /* under least service, what it has used of its long turn */
-	u32 rate;     /* of its virtual time; see vtime.h */
-	u32 clock;    /* that vtime is relative to. With 0, vtime is a debt in CPU time */
-	u32 pen;      /* see clock_for() */
+	u64 attained;     /* since it last woke */
+	u64 served_up_to; /* in its CPU time: the end of its work on the completion that woke it */
+	u32 turn;         /* under least service, what it has used of its long turn */
+	u32 rate;         /* of its virtual time; see vtime.h */
+	u32 clock;        /* that vtime is relative to. With 0, vtime is a debt in CPU time */
+	u32 pen;          /* see clock_for() */
 	u32 pen_shard;
 	u32 cpu;      /* where it was last queued */
 	u32 idle_cpu; /* 1 + the idle CPU that select_cpu() claimed */
@@ -288,8 +289,11 @@ struct cpu_state {
 	u32 told_idle; /* the epoch whose policy knows that the CPU is free, or 0 */
 	u32 group;
 	u32 boost_used; /* by boosted tasks, in the period that ends at boost_until */
+	u32 overdue;    /* tasks in a row that have come late to their completions */
 	u64 boost_until;
-	u32 starts; /* of tasks */
+	u64 served_until; /* its task is at work on a completion until then */
+	u64 rival_at;     /* when it last took the CPU from a task that was not */
+	u32 starts;       /* of tasks */
 	/* See frequency.h. */
 	union speeds speeds;
 	u64 busy;

@@ -25,6 +25,8 @@ ARRAY(wake_cpus, struct tt_wake_cpu, TT_MAX_CPUS);
 HASH(wake_queues, u64, struct tt_activity, TT_MAX_QUEUES);
 HASH(wake_rules, u64, u32, TT_MAX_RULES);
 HASH(wake_irqs, u32, struct tt_steering, TT_MAX_IRQS);
+/* The interrupts that have had a network device polled. */
+HASH(wake_polled, u32, u32, 8192);
 
 struct {
 	__uint(type, BPF_MAP_TYPE_RINGBUF);

@@ -117,6 +117,27 @@ int trimtab_user_end(void *ctx)
 	return set_source(TT_SOURCE_NONE);
 }
 
+/* UCX makes its queues through DEVX, whose completions pass ib_uverbs by. */
+SEC("fentry/devx_cq_comp")
+int trimtab_devx(u64 *ctx)
+{
+	struct tt_wake_cpu *c = this_cpu();
+
+	if (c) {
+		c->source = TT_SOURCE_USER;
+		c->queue = queue_id(TT_SOURCE_USER, 0,
+				    (u64)first_argument(ctx) * 0x9e3779b97f4a7c15 >> 44);
+		complete(c, c->queue, NULL);
+	}
+	return 0;
+}
+
+SEC("fexit/devx_cq_comp")
+int trimtab_devx_end(void *ctx)
+{
+	return set_source(TT_SOURCE_NONE);
+}
+
 SEC("fentry/rxe_sched_task")
 int trimtab_rxe(void *ctx)
 {
@@ -195,6 +216,18 @@ int BPF_PROG(trimtab_irq, int irq)
 		c->last_irq = irq + 1;
 		c->in_irq = true;
 	}
+	return 0;
+}
+
+/* Moving such an interrupt would bring the work of receiving packets along. */
+SEC("fentry/napi_schedule_prep")
+int trimtab_napi(void *ctx)
+{
+	struct tt_wake_cpu *c = this_cpu();
+	u32 irq = c && c->in_irq ? c->last_irq - 1 : 0, polled = true;
+
+	if (irq && !bpf_map_lookup_elem(&wake_polled, &irq))
+		bpf_map_update_elem(&wake_polled, &irq, &polled, BPF_ANY);
 	return 0;
 }
 

@@ -4,6 +4,16 @@ metadata:
   name: trimtab-system
   labels: { pod-security.kubernetes.io/enforce: privileged }
 ---
+# GKE admits pods of these classes outside kube-system only under a quota for them.
+apiVersion: v1
+kind: ResourceQuota
+metadata: { name: critical-pods, namespace: trimtab-system }
+spec:
+  hard: { pods: 1G }
+  scopeSelector:
+    matchExpressions:
+      - { scopeName: PriorityClass, operator: In, values: [system-node-critical, system-cluster-critical] }
+---
 apiVersion: v1
 kind: ServiceAccount
 metadata: { name: controller, namespace: trimtab-system }

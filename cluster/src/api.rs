@@ -59,7 +59,9 @@ impl<T> IndexMut<Resource> for Each<T> {
 #[serde(default)]
 pub struct BudgetSpec {
     pub selector: LabelSelector,
+    #[serde(deserialize_with = "crate::quantity::of_any_size")]
     pub cpu: Option<IntOrString>,
+    #[serde(deserialize_with = "crate::quantity::of_any_size")]
     pub memory: Option<IntOrString>,
     /// Reports use and grants, and limits nothing.
     pub observe: bool,

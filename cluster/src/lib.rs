@@ -8,6 +8,7 @@ pub mod api;
 pub mod controller;
 pub mod node;
 mod quantity;
+mod watches;
 
 /// Short, so that a cut-off client finds out in good time.
 const REQUEST_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(3);

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use serde::{Deserialize, Deserializer};
 
 /// The amount times `scale`, rounded up as Kubernetes rounds.
 pub fn parse(text: &str, scale: u64) -> Option<u64> {
@@ -34,6 +35,16 @@ pub fn text_of(written: &IntOrString) -> String {
         IntOrString::Int(number) => number.to_string(),
         IntOrString::String(text) => text.clone(),
     }
+}
+
+/// Such a field, in which the API server takes numbers that do not fit 32 bits.
+pub(crate) fn of_any_size<'de, D: Deserializer<'de>>(
+    reader: D,
+) -> Result<Option<IntOrString>, D::Error> {
+    let value = Option::<serde_json::Value>::deserialize(reader)?;
+    Ok(value.map(|it| {
+        IntOrString::deserialize(&it).unwrap_or_else(|_| IntOrString::String(it.to_string()))
+    }))
 }
 
 /// Thousandths of a CPU, and bytes, for people to read.
@@ -73,6 +84,14 @@ mod tests {
         for text in ["", "Gi", "1GiB", "1K", "-1", "1 Gi", "1.2.3", "99Ei", "1e"] {
             assert_eq!(parse(text, 1), None, "{text}");
         }
+    }
+
+    #[test]
+    fn a_bare_number_may_be_of_any_size() {
+        let spec: crate::api::BudgetSpec =
+            serde_json::from_str(r#"{ "cpu": 2, "memory": 4294967296 }"#).unwrap();
+        let amounts = [spec.cpu, spec.memory].map(|it| parse(&text_of(&it.unwrap()), 1));
+        assert_eq!(amounts, [Some(2), Some(1 << 32)]);
     }
 
     proptest! {

@@ -19,9 +19,9 @@ params! {
         /// How long a boost lasts.
         slice: Span = Span::micros(200) => Span::micros(10)..=Span::millis(1),
         /// The percentage of each period that a CPU may spend on boosts.
-        budget: u64 = 50 => 0..=90,
+        budget: u64 = 66 => 0..=90,
         /// The budget's period.
-        period: Span = Span::millis(100) => Span::millis(1)..=Span::millis(200),
+        period: Span = Span::millis(18) => Span::millis(1)..=Span::millis(200),
         /// How long an interrupt's threads must keep to another CPU before it follows them.
         patience: Span = Span::millis(500) => Span::ZERO..=Span::secs(3600),
         /// Whether interrupts follow their threads.
@@ -87,7 +87,7 @@ impl Policy for Boost {
                         activity.wakeups.saturating_sub(activity.same_cpu);
                 }
             }
-            Event::Refused(irq, Refusal::Fixed | Refusal::Taken) => {
+            Event::Refused(irq, Refusal::Fixed | Refusal::Taken | Refusal::Shared) => {
                 self.resting.insert(*irq, now + REST);
             }
             _ => {}

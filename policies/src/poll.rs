@@ -17,7 +17,7 @@ params! {
         /// The cgroups whose threads may hand a CPU to one another.
         handoff: Patterns = Patterns::default(),
         /// The percentage of its time that a CPU may spend on boosts.
-        budget: u64 = 50 => 0..=90,
+        budget: u64 = 66 => 0..=90,
     }
 }
 

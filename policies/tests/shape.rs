@@ -31,15 +31,15 @@ fn settled<const N: usize>(bench: &mut Bench, ids: [FlowId; N]) -> [u32; N] {
 fn arcus_lends_what_is_idle_and_takes_it_back_and_static_does_not() {
     let flows = [(Class::Reserved, 0.5), GREEDY, GREEDY];
     let (mut bench, ids @ [held, _, greedy]) = disk::<Arcus, _>(flows);
-    assert_eq!(settled(&mut bench, ids), [50, 23, 23]);
+    assert_eq!(settled(&mut bench, ids), [50, 24, 24]);
     bench.load(held).offered = 0.1;
-    assert_eq!(settled(&mut bench, ids), [10, 43, 43]);
+    assert_eq!(settled(&mut bench, ids), [10, 44, 44]);
     assert_eq!(bench.outcome(held).reason, Reason::LowDemand);
     (bench.load(held).offered, bench.load(greedy).offered) = (0.0, 0.0);
-    assert_eq!(settled(&mut bench, ids), [0, 96, 0]);
+    assert_eq!(settled(&mut bench, ids), [0, 98, 0]);
     bench.load(held).offered = 9.0;
     bench.run(TICK);
-    assert_eq!(run(&mut bench, ids, 1), [50, 46, 0]);
+    assert_eq!(run(&mut bench, ids, 1), [50, 48, 0]);
 
     let (mut bench, ids) = disk::<Static, _>(flows);
     bench.load(ids[0]).offered = 0.0;
@@ -71,10 +71,10 @@ fn a_flow_that_holds_itself_back_does_not_silence_the_others() {
 fn costly_requests_and_bursts_come_only_out_of_what_is_spare() {
     let (mut bench, ids @ [_, burst, _]) =
         disk::<Arcus, _>([(Class::Reserved, 0.6), (Class::Burst, 0.1), GREEDY]);
-    assert_eq!(settled(&mut bench, ids), [60, 20, 16]);
+    assert_eq!(settled(&mut bench, ids), [60, 20, 18]);
     assert_eq!(bench.outcome(burst).reason, Reason::Burst);
     bench.load(burst).cost = 8.0;
-    assert_eq!(settled(&mut bench, ids), [60, 36, 0]);
+    assert_eq!(settled(&mut bench, ids), [60, 38, 0]);
     assert_eq!(bench.outcome(burst).reason, Reason::Oversize);
 }
 
@@ -85,8 +85,20 @@ fn on_demand_flows_take_turns_at_what_is_not_reserved() {
     bench.load(late).offered = 0.0;
     assert_eq!(settled(&mut bench, ids), [40, 0, 50]);
     bench.load(late).offered = 9.0;
-    assert_eq!(settled(&mut bench, ids), [40, 6, 50]);
+    assert_eq!(settled(&mut bench, ids), [40, 8, 50]);
     assert_eq!(bench.outcome(late).reason, Reason::NoRoom);
     bench.load(early).offered = 0.0;
     assert_eq!(settled(&mut bench, ids), [40, 50, 0]);
+}
+
+#[test]
+fn a_guaranteed_flow_shares_what_is_spare_and_a_capped_one_wastes_none() {
+    let flows = [(Class::Guaranteed, 0.4), (Class::Opportunistic, 0.1), GREEDY];
+    let (mut bench, ids @ [_, capped, greedy]) = disk::<Arcus, _>(flows);
+    assert_eq!(settled(&mut bench, ids), [64, 10, 24]);
+    (bench.load(capped).offered, bench.load(greedy).offered) = (0.0, 0.0);
+    assert_eq!(settled(&mut bench, ids), [98, 0, 0]);
+
+    let (mut bench, ids) = disk::<Static, _>(flows);
+    assert_eq!(settled(&mut bench, ids), [65, 10, 25]);
 }

@@ -125,7 +125,8 @@ pub struct Process {
 impl Process {
     /// The line must end in `exec` if it is more than one command.
     pub fn spawn(line: &str) -> Self {
-        let line = if line.contains("exec ") { line.to_owned() } else { format!("exec {line}") };
+        let replaces_its_shell = line.replace("netns exec", "").contains("exec ");
+        let line = if replaces_its_shell { line.to_owned() } else { format!("exec {line}") };
         let mut child = shell(&line).stdout(Stdio::piped()).spawn().expect("a shell");
         Self { output: BufReader::new(child.stdout.take().expect("piped")), child }
     }

@@ -14,4 +14,5 @@ pub mod released;
 pub mod saboteur;
 pub mod shape;
 pub mod trace;
+pub mod tunnel;
 pub mod wake;

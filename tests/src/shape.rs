@@ -116,23 +116,45 @@ impl Cgroup {
         process
     }
 
+    /// The p99 in µs of 200 reads a second, one at a time, over so many seconds.
+    pub fn read_p99(&self, seconds: u32) -> f64 {
+        let args = format!(
+            "--iodepth 1 --rate_iops 200 --rate_process poisson --runtime {seconds} --output-format json --lat_percentiles 1"
+        );
+        let report: Value =
+            sh(&self.enter(&fio_line(&args).replace("--output /dev/null", ""))).json();
+        report["jobs"][0]["read"]["lat_ns"]["percentile"]["99.000000"].as_f64().expect("a p99")
+            / 1e3
+    }
+
+    /// Round trips of small requests to the peer.
+    pub fn round_trips(&self, rounds: u32) -> crate::load::Latency {
+        let _server = Process::ready(&format!("ip netns exec peer trimtab-load echo {PEER}:7"));
+        sh(&self.enter(&format!("trimtab-load ask {PEER}:7 {rounds}"))).json()
+    }
+
     /// Starts iperf3 in it, to a server of its own on the peer.
     pub fn iperf(&self, args: &str) -> Transfer {
+        self.transfer(
+            |port| self.enter(&format!("iperf3 -c {PEER} -p {port} -i 0 -t 600 {args}")),
+            "iperf3 -s -i 0 --forceflush -p ",
+        )
+    }
+
+    /// Starts a server on the peer, whose line ends in its port, and then the client that has this line.
+    pub fn transfer(&self, client: impl Fn(u16) -> String, server: &str) -> Transfer {
         static PORT: AtomicU16 = AtomicU16::new(19000);
         let port = PORT.fetch_add(1, Relaxed);
-        let mut server = Process::spawn(&format!(
-            "ip netns exec peer iperf3 -s -i 0 --forceflush -p {port} 2>/dev/null"
-        ));
-        while !server.line().contains("listening") {}
+        let mut server = Process::spawn(&format!("ip netns exec peer {server}{port} 2>&1"));
+        let is_ready = |line: String| line.contains("istening") || line.contains("discarding");
+        while !is_ready(server.line()) {}
         let count = format!(
             "tc -n peer filter add dev far ingress pref {port} protocol ip u32 match ip dport {port} 0xffff action ok"
         );
         sh(&count).ok();
-        let client = Process::spawn(
-            &self.enter(&format!("iperf3 -c {PEER} -p {port} -i 0 -t 600 {args} >/dev/null")),
-        );
+        let client = Process::spawn(&format!("{} >/dev/null", client(port)));
         let transfer = Transfer { port, client, _server: server };
-        wait_until("iperf3 to begin", || transfer.mbit() > 0.1);
+        wait_until("the transfer to begin", || transfer.mbit() > 0.1);
         transfer
     }
 }

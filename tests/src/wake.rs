@@ -32,7 +32,7 @@ pub fn soft_roce() {
 
 #[track_caller]
 pub fn await_hooks() {
-    wait_until("the hooks", || status()["modules"].as_array().is_some_and(|all| all.len() == 3));
+    wait_until("the hooks", || status()["modules"].as_array().is_some_and(|all| all.len() >= 3));
 }
 
 /// A server that is waiting for its client.

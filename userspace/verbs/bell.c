@@ -6,6 +6,8 @@
  */
 #include "shim.h"
 
+#include <stdio.h>
+
 void bell_destroy(struct bell *bell)
 {
 	if (bell->qp)
@@ -17,32 +19,47 @@ void bell_destroy(struct bell *bell)
 	*bell = (struct bell){0};
 }
 
-/* Leaves one request waiting to be flushed. */
+/* Leaves one request waiting to be flushed, on a new queue pair: irdma cannot reset an old one. */
 static bool load(struct channel *channel)
 {
-	struct ibv_qp_attr reset = {.qp_state = IBV_QPS_RESET};
+	struct bell *bell = &channel->bell;
+	struct ibv_qp_init_attr shape = {.send_cq = bell->cq,
+					 .recv_cq = bell->cq,
+					 .qp_type = IBV_QPT_RC,
+					 .cap = {1, 1, 1, 1, 0}};
 	struct ibv_qp_attr init = {.qp_state = IBV_QPS_INIT, .port_num = 1};
 	int fields = IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
-	struct bell *bell = &channel->bell;
 	struct ibv_recv_wr request = {0}, *refused;
 
-	return !ibv_modify_qp(bell->qp, &reset, IBV_QP_STATE) &&
-	       !ibv_modify_qp(bell->qp, &init, fields) &&
+	if (bell->qp)
+		verbs.destroy_qp(bell->qp);
+	bell->qp = ibv_create_qp(bell->pd, &shape);
+	return bell->qp && !ibv_modify_qp(bell->qp, &init, fields) &&
 	       !ibv_post_recv(bell->qp, &request, &refused) && !channel->provider.arm(bell->cq, 0);
+}
+
+/* Once for the process. EFA, for one, has no such queue pairs. */
+static void say_why_not(struct channel *channel)
+{
+	static atomic_flag said = ATOMIC_FLAG_INIT;
+
+	if (!atomic_flag_test_and_set(&said))
+		fprintf(stderr,
+			"trimtab: completions on %s are not polled, because it gives no RC queue "
+			"pair: %m\n",
+			ibv_get_device_name(channel->real->context->device));
 }
 
 bool bell_make(struct channel *channel)
 {
 	struct ibv_context *context = channel->real->context;
-	struct ibv_qp_init_attr shape = {.qp_type = IBV_QPT_RC, .cap = {1, 1, 1, 1, 0}};
 	struct bell *bell = &channel->bell;
 
 	bell->pd = ibv_alloc_pd(context);
 	bell->cq = verbs.create_cq(context, 4, NULL, channel->real, 0);
-	shape.send_cq = shape.recv_cq = bell->cq;
-	bell->qp = bell->pd && bell->cq ? ibv_create_qp(bell->pd, &shape) : NULL;
-	if (bell->qp && load(channel))
+	if (bell->pd && bell->cq && load(channel))
 		return true;
+	say_why_not(channel);
 	bell_destroy(bell);
 	return false;
 }
@@ -66,6 +83,8 @@ void bell_silence(struct channel *channel)
 	channel->provider.poll(bell->cq, 1, &flushed);
 	bell->rung = false;
 	/* With no bell, nothing may be deferred again. */
-	if (!load(channel))
+	if (!load(channel)) {
+		say_why_not(channel);
 		channel->shy_until = UINT64_MAX;
+	}
 }

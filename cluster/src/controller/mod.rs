@@ -13,11 +13,11 @@ use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::Result;
-use futures_util::{Stream, StreamExt, stream};
+use futures_util::{StreamExt, stream};
 use kube::api::{Api, DeleteParams, PostParams, Preconditions};
 use kube::runtime::watcher::{self, Event};
 use kube::{Client, ResourceExt};
-use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
+use tokio::time::{Instant, MissedTickBehavior, interval};
 
 use election::Election;
 use roster::Roster;
@@ -25,6 +25,7 @@ use view::View;
 
 use crate::api::{Budget, BudgetLease, BudgetLeaseSpec};
 use crate::promptly;
+use crate::watches::{follow, follow_each};
 
 const ROUND: Duration = Duration::from_millis(200);
 const STATUS_PAUSE: Duration = Duration::from_secs(2);
@@ -59,21 +60,6 @@ struct Leader<'a> {
     /// The leases of which a write has gone unanswered, and may yet land.
     doubtful: BTreeSet<String>,
     status_at: Instant,
-}
-
-/// A watch that never ends. After an error it pauses, and goes on.
-pub(crate) fn follow<K>(api: Api<K>, config: watcher::Config) -> impl Stream<Item = Event<K>>
-where
-    K: kube::Resource + Clone + serde::de::DeserializeOwned + std::fmt::Debug + Send + 'static,
-{
-    watcher::watcher(api, config).filter_map(async |event| match event {
-        Ok(event) => Some(event),
-        Err(error) => {
-            tracing::warn!("cannot watch: {error}");
-            sleep(Duration::from_secs(1)).await;
-            None
-        }
-    })
 }
 
 impl Leader<'_> {
@@ -228,8 +214,10 @@ impl Leader<'_> {
 
     async fn lead(mut self) {
         let all = watcher::Config::default;
-        let mut pods = pin!(follow(Api::all(self.client.clone()), all().fields("spec.nodeName!=")));
-        let mut budgets = pin!(follow(Api::all(self.client.clone()), all()));
+        let mut pods =
+            pin!(follow_each(self.client, all().fields("spec.nodeName!="), Default::default));
+        let mut budgets =
+            pin!(follow_each(self.client, all(), || Budget::new("", Default::default())));
         let mut leases = pin!(follow(Api::all(self.client.clone()), all()));
         let mut rounds = interval(ROUND);
         rounds.set_missed_tick_behavior(MissedTickBehavior::Delay);

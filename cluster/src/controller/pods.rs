@@ -49,7 +49,10 @@ impl Placed {
                      of: fn(&ResourceRequirements, Resource) -> Option<u64>,
                      absent: Option<u64>| {
             let own = |container: &Container| {
-                applied(container).or(container.resources.as_ref()).and_then(|it| of(it, resource)).or(absent)
+                applied(container)
+                    .or(container.resources.as_ref())
+                    .and_then(|it| of(it, resource))
+                    .or(absent)
             };
             let mut running = spec.containers.iter().chain(sidecars.iter().copied());
             let summed =

@@ -23,7 +23,8 @@ pub use daemon::Daemon;
 use demand::{Demand, is_urgent};
 
 use crate::api::{BudgetLease, BudgetLeaseSpec, BudgetLeaseStatus, Each, Share};
-use crate::{controller::follow, promptly};
+use crate::promptly;
+use crate::watches::{follow, jittered};
 
 const TICK: Duration = Duration::from_millis(250);
 /// The first pause after a renewal has failed.
@@ -214,7 +215,7 @@ impl Node<'_> {
                         self.hear(None);
                     }
                     // Or else a server that is overloaded gets more requests than one that is not.
-                    sleep(retry).await;
+                    sleep(jittered(retry)).await;
                     let usual = Duration::from_secs(lease.spec.duration_seconds.into()) / 3;
                     (pause, retry) = (Duration::ZERO, (retry * 2).min(usual).max(RETRY));
                 }

@@ -4,6 +4,7 @@
 //! is how much is kept clear for it. The profile is only a first guess at the capacity: the estimate
 //! falls while a promise is being broken, and creeps back afterwards.
 
+mod caution;
 mod watch;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -12,13 +13,14 @@ use trimtab_policy::limits::Split;
 use trimtab_policy::shape::{Allowance, Class, Event, FlowId, Reason, ResourceId, Shape};
 use trimtab_policy::{Decisions, Policy, Span, Time, params};
 
+use caution::Caution;
 use watch::{Verdict, Watch};
 
 params! {
     /// See the module.
     pub struct Params {
         /// The percentage of a resource's capacity to fill. The rest keeps its queue short.
-        target: u32 = 96 => 10..=100,
+        target: u32 = 98 => 10..=100,
         /// How long an on-demand flow keeps its commitment while it is idle.
         linger: Span = Span::secs(2) => Span::millis(200)..=Span::secs(3600),
     }
@@ -38,6 +40,7 @@ struct Resource {
     shortfall: f64,
     /// What that was before the present violation.
     before: Option<f64>,
+    caution: Caution,
     said: BTreeMap<FlowId, (Allowance, Reason)>,
 }
 
@@ -99,8 +102,10 @@ impl Resource {
         let kept: Vec<f64> = self.flows.values().map(kept).collect();
         let spare = room - kept.iter().sum::<f64>();
         self.estimate(now, spare);
+        self.caution.end_tick(now, spare - self.shortfall);
 
-        let mut split = Split::new(((spare - self.shortfall) * WHOLE) as u64, kept.len());
+        let mut split =
+            Split::new(((spare - self.shortfall - self.caution.held) * WHOLE) as u64, kept.len());
         let rounds: [fn(&Watch, bool) -> f64; 3] = [
             // Promises that cost more than they were admitted for.
             |watch, promised| match promised {
@@ -109,15 +114,21 @@ impl Resource {
                 false => 0.0,
             },
             |watch, promised| match watch.flow.class {
-                Class::Opportunistic => watch.appetite(),
+                Class::Opportunistic => watch.appetite().min(watch.most()),
                 _ if promised && watch.verdict != Verdict::Met => 0.0,
-                _ => watch.appetite().min(watch.ceiling),
+                _ => watch.appetite().min(watch.most()),
             },
-            |watch, _| if watch.flow.class == Class::Opportunistic { 1.0 } else { 0.0 },
+            |watch, _| if watch.shares_spare() { watch.most() } else { 0.0 },
         ];
         for wish in rounds {
-            let wishes = self.flows.values().map(|watch| wish(watch, self.is_promised(watch)));
-            split.raise_to(wishes.zip(&kept).map(|(wish, kept)| ((wish - kept) * WHOLE) as u64));
+            let wishes = self
+                .flows
+                .values()
+                .map(|watch| (wish(watch, self.is_promised(watch)), watch.weight));
+            let claim = |((wish, weight), kept): ((f64, u32), &f64)| {
+                (((wish - kept) * WHOLE) as u64, weight.into())
+            };
+            split.raise_by_weight(wishes.zip(&kept).map(claim));
         }
 
         let given = kept.iter().zip(split.given()).map(|(kept, more)| kept + *more as f64 / WHOLE);
@@ -140,11 +151,16 @@ impl Resource {
 
     fn allowance(&self, watch: &Watch, given: f64) -> (Allowance, Reason) {
         match (watch.flow.class, watch.verdict) {
-            (Class::Opportunistic, _) if self.before.is_some() => {
+            (Class::Opportunistic, _) if self.before.is_some() || self.caution.held > 0.0 => {
                 (Allowance::Share(given), Reason::Yield)
             }
             (Class::Opportunistic, _) => (Allowance::Share(given), Reason::Spare),
             _ if !self.is_promised(watch) => (Allowance::Share(given), Reason::NoRoom),
+            (Class::Guaranteed, Verdict::Met | Verdict::Low | Verdict::Trying(_))
+                if given > watch.promise =>
+            {
+                (Allowance::Share(given), Reason::Spare)
+            }
             _ if given > 1.01 * watch.promise => (Allowance::Share(given), Reason::Burst),
             _ if watch.is_oversize() && given < 0.99 * watch.promise => {
                 (Allowance::Share(given.max(watch.flow.admitted)), Reason::Oversize)
@@ -195,6 +211,17 @@ impl Policy for Arcus {
                 {
                     watch.hear(usage);
                 }
+            }
+            Event::Terms(id, terms) => {
+                let resource = self.places.get(id).and_then(|at| self.resources.get_mut(at));
+                resource
+                    .and_then(|it| it.flows.get_mut(id))
+                    .into_iter()
+                    .for_each(|it| it.weight = terms.weight);
+            }
+            Event::Timed { flow, count, late } => {
+                let resource = self.places.get(flow).and_then(|at| self.resources.get_mut(at));
+                resource.into_iter().for_each(|it| it.caution.hear(*count, *late));
             }
             Event::Tick(id, unshaped) => {
                 if let Some(resource) = self.resources.get_mut(id) {

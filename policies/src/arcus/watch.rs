@@ -4,7 +4,7 @@
 //! an experiment: its whole promise is kept clear for a few ticks. If it then stops waiting without
 //! reaching its rate, its demand is low. If it goes on waiting, the promise is being broken.
 
-use trimtab_policy::shape::{Flow, Usage};
+use trimtab_policy::shape::{Class, Flow, Terms, Usage};
 use trimtab_policy::{Span, Time};
 
 /// In ticks. It spans several of io.max's slices, in each of which a flow's requests come in one burst.
@@ -26,7 +26,8 @@ pub enum Verdict {
 pub struct Watch {
     pub flow: Flow,
     pub promise: f64,
-    pub ceiling: f64,
+    ceiling: f64,
+    pub weight: u32,
     pub verdict: Verdict,
     pub active_at: Option<Time>,
     /// What it used and how much it waited, the latest first.
@@ -43,6 +44,7 @@ impl Watch {
             flow,
             promise: flow.admitted,
             ceiling: flow.admitted,
+            weight: Terms::default().weight,
             verdict: Verdict::Trying(0),
             active_at: None,
             recent: [(flow.allowed, 0.0); WINDOW],
@@ -53,6 +55,20 @@ impl Watch {
 
     pub fn hear(&mut self, usage: &Usage) {
         (self.promise, self.ceiling, self.heard) = (usage.promise, usage.ceiling, Some(*usage));
+    }
+
+    /// Whether it has a part in what nobody needs.
+    pub fn shares_spare(&self) -> bool {
+        matches!(self.flow.class, Class::Opportunistic | Class::Guaranteed)
+    }
+
+    /// The most that the host would allow it.
+    pub fn most(&self) -> f64 {
+        if self.flow.class == Class::Guaranteed || self.flow.admitted == 0.0 {
+            1.0
+        } else {
+            self.ceiling
+        }
     }
 
     pub fn used(&self) -> f64 {

@@ -10,7 +10,7 @@ use trimtab_policy::memtier::{Decision, Memtier, Reading, Stock, TargetId};
 use trimtab_policy::{Bytes, Decisions, Span, Time};
 
 /// The goals, as shares of the guard's bounds.
-const REFAULT_GOAL: f64 = 1.0 / 8.0;
+const REFAULT_GOAL: f64 = 1.0 / 6.0;
 const STALL_GOAL: f64 = 1.0 / 10.0;
 /// Until its first step, the kernel has not looked at which pages are in use.
 const FIRST_SHARE: f64 = 0.01;

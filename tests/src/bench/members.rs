@@ -26,7 +26,14 @@ pub fn answers() {
     ] {
         let app = App::new(["a"]);
         let (member, daemon) = (&app.members[0], Daemon::with_config(&config(2.0, 1024, &rest)));
-        app.await_shrunk();
+        // escra leaves up to 0.2 CPU unused.
+        let await_shrunk = || match name {
+            "escra" => wait_until("it to shrink", || {
+                member.cpu_limit() <= 0.2 && member.slack_mib() <= 128.0
+            }),
+            _ => app.await_shrunk(),
+        };
+        await_shrunk();
         let idle = [format!("{:.3}", member.cpu_limit()), format!("{:.0}", member.slack_mib())];
         // Each nap is long enough for either policy to take the quota back.
         let worker = member.spin("--nap-us 2030000 --burst-us 300000");
@@ -34,7 +41,7 @@ pub fn answers() {
         let throttling = format!("{:.1}", worker.finish::<spin::Report>().longest_gap_ms - 300.0);
         let stalls = ["400", "400 --small"].map(|args| {
             let mut allocator = member.allocator(args);
-            app.await_shrunk();
+            await_shrunk();
             allocator
                 .allocate()
                 .map_or("killed".to_owned(), |report| format!("{:.1}", report.longest_stall_ms))

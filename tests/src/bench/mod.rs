@@ -13,6 +13,7 @@ mod proof;
 mod requests;
 mod shape;
 mod switching;
+mod tails;
 mod tiering;
 mod versus;
 mod wake;
@@ -75,6 +76,10 @@ enum Suite {
     Cache,
     /// Tiering memcached under skewed reads.
     Store,
+    /// Latency under shaping, on a disk and on a link.
+    Tails,
+    /// Tenants of a crypto engine, in a guest that has one.
+    Accelerator,
     /// Policies on an agent, behind a bus with Wave's costs.
     Offload,
     /// `ib_send_lat -e` over soft-RoCE, idle and under load, and the hand-off between threads.
@@ -118,6 +123,8 @@ pub fn run(args: &Args) {
             Suite::Batches => tiering::batches(),
             Suite::Pages => tiering::pages(),
             Suite::Cache => tiering::cache(),
+            Suite::Tails => tails::run(),
+            Suite::Accelerator => tails::accelerator(),
             Suite::Store => tiering::store(),
             Suite::Offload => offload::run(),
             Suite::Wake => wake::run(),

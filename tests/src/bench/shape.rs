@@ -131,7 +131,10 @@ pub fn disk() {
         ),
     ] {
         let table = Table::new(&format!("{title}, instruction-counted"), &HEADING);
-        for way in ["none", "io.max", "io.cost", "static", "arcus"] {
+        for way in ["none", "io.max", "io.cost", "static", "arcus"]
+            .into_iter()
+            .filter(|it| super::is_wanted(it))
+        {
             table.row(way, Some(disk_row(&disk, way, second, greedy)));
         }
     }
@@ -196,7 +199,7 @@ fn pacer_ns(flows: u32) -> f64 {
 pub fn link() {
     let title = "A is promised 20 Mbit/s, and B 10 in small packets, of 40; instruction-counted";
     let table = Table::new(title, &HEADING);
-    for way in ["none", "HTB", "static", "arcus"] {
+    for way in ["none", "HTB", "static", "arcus"].into_iter().filter(|it| super::is_wanted(it)) {
         table.row(way, Some(link_row(way)));
     }
     let table = Table::new("The pacer, instruction-counted", &["Flows", "ns a packet"]);

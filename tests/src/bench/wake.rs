@@ -4,14 +4,18 @@ use super::{EEVDF, Table, load, under};
 use crate::daemon::Daemon;
 use crate::guest::Process;
 use crate::load::{Latency, now, spin::Report};
-use crate::wake::{Pair, SHIM, await_hooks, latency, send_lat, soft_roce};
+use crate::wake::{Pair, SHIM, await_hooks, latency, send_lat, soft_roce, status};
 
 const ROUNDS: u32 = 5000;
 
-/// Two spinners, and four tasks that work 150 µs after each 1 ms nap.
+/// For each CPU, two spinners, and four tasks that work 150 µs after each 1 ms nap.
 fn neighbours() -> [Process; 2] {
-    ["--threads 2", "--threads 4 --nap-us 1000 --burst-us 150"]
-        .map(|args| Process::ready(&format!("trimtab-load spin {args}")))
+    let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+    [
+        format!("--threads {}", 2 * cpus),
+        format!("--threads {} --nap-us 1000 --burst-us 150", 4 * cpus),
+    ]
+    .map(|args| Process::ready(&format!("trimtab-load spin {args}")))
 }
 
 /// A scheduler, or `fair` beside a wake policy with `KEY=VALUE` words.
@@ -62,7 +66,7 @@ pub fn run() {
     soft_roce();
     let rivals = [EEVDF, "scx_bpfland", "fair"];
     let table = Table::new(
-        "ib_send_lat -e over soft-RoCE, half a round trip in µs, instruction-counted",
+        "ib_send_lat -e over soft-RoCE, half a round trip in µs",
         &[
             "Scheduler and wake policy ",
             "Idle: p50",
@@ -73,27 +77,47 @@ pub fn run() {
             "p99",
             "Others' CPU",
             "Longest delay, ms",
+            "Idle: same CPU",
         ],
     );
-    let ours =
-        ["fair, boost", "fair, boost period='20ms'", "fair, boost workers=false", "fair, poll"];
-    for subject in rivals.into_iter().chain(ours) {
+    let ours = ["fair, boost", "fair, poll"];
+    let many_cpus = std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() > 1);
+    if many_cpus {
+        let polled = pairs(1, &send_lat("", ROUNDS / 5).replace(" -e", ""))[0];
+        let cells = [polled.p50, polled.p99].map(|us| format!("{us:.1}")).into_iter();
+        table.row("EEVDF, busy polling", Some(cells.chain(["-"; 7].map(str::to_owned)).collect()));
+    }
+    // ONLY may name other parameters too, with semicolons between the rows.
+    let only = std::env::var("ONLY").unwrap_or_default();
+    let chosen: Vec<&str> = only.split_terminator(';').collect();
+    let rounds = if many_cpus { ROUNDS / 5 } else { ROUNDS };
+    for subject in if chosen.is_empty() { [&rivals[..], &ours].concat() } else { chosen } {
         let prefix = if subject.ends_with("poll") { SHIM } else { "" };
         let measure = || {
-            let idle = pairs(1, &send_lat(prefix, ROUNDS))[0];
-            let many = pairs(16, &send_lat(prefix, ROUNDS / 10));
+            let idle = pairs(1, &send_lat(prefix, rounds))[0];
+            let counts = subject.contains(',').then(status);
+            let same = counts
+                .and_then(|it| Some(100.0 * it["same_cpu"].as_f64()? / it["wakeups"].as_f64()?));
+            let many = pairs(16, &send_lat(prefix, rounds / 10));
             let middle = |field: fn(&Latency) -> f64| {
                 let mut values: Vec<f64> = many.iter().map(field).collect();
                 values.sort_by(f64::total_cmp);
                 values[values.len() / 2]
             };
-            let (busy, share, delay) = loaded(&send_lat(prefix, ROUNDS));
+            let (busy, share, delay) = loaded(&send_lat(prefix, rounds));
             let times =
                 [idle.p50, idle.p99, middle(|it| it.p50), middle(|it| it.p99), busy.p50, busy.p99];
-            let costs = [format!("{:.0}%", 100.0 * share), format!("{delay:.0}")];
+            let costs = [
+                format!("{:.0}%", 100.0 * share),
+                format!("{delay:.0}"),
+                same.map_or("-".to_owned(), |it| format!("{it:.0}%")),
+            ];
             times.map(|us| format!("{us:.1}")).into_iter().chain(costs).collect()
         };
         table.row(subject, with(subject, measure));
+    }
+    if many_cpus || !only.is_empty() {
+        return;
     }
 
     let table = Table::new(

@@ -1,5 +1,7 @@
 //! Runs a workload and prints its report as JSON, or runs a benchmark.
 
+use std::net::SocketAddr;
+
 use clap::Parser;
 use serde_json::json;
 use trimtab_tests::{bench, guest, load};
@@ -21,6 +23,9 @@ enum Command {
     Api { cached_mib: usize },
     Crowd { members: u64 },
     Hotset(load::hotset::Args),
+    Echo { address: SocketAddr },
+    Ask { address: SocketAddr, rounds: u32 },
+    Flood { address: SocketAddr, bytes: usize, per_second: u64 },
     Bench(bench::Args),
 }
 
@@ -43,6 +48,11 @@ fn main() {
         Command::Api { cached_mib } => load::shop::api(cached_mib),
         Command::Crowd { members } => load::shop::crowd(members),
         Command::Hotset(args) => json!(load::hotset::run(&args)),
+        Command::Echo { address } => load::packets::echo(address),
+        Command::Ask { address, rounds } => json!(load::packets::ask(address, rounds)),
+        Command::Flood { address, bytes, per_second } => {
+            load::packets::flood(address, bytes, per_second)
+        }
         Command::Bench(args) => return bench::run(&args),
     };
     println!("{report}");

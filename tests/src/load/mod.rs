@@ -9,6 +9,7 @@ pub mod locker;
 pub mod meet;
 pub mod memory;
 pub mod mix;
+pub mod packets;
 pub mod relay;
 pub mod shop;
 pub mod skewed;

@@ -1,6 +1,6 @@
 //! The machines that tests can ask for, and the kernels on which each is booted.
 //!
-//! All but three count instructions, so that a deadline of 20 ms means there what it does on a real host.
+//! All but four count instructions, so that a deadline of 20 ms means there what it does on a real host.
 
 /// The part that `make test` runs. `make test-more` runs the others.
 pub const MAIN: &str = "main";
@@ -54,6 +54,12 @@ boots! {
     BUDGETS: [("6.18", MAIN)], [EXACT, QUICK];
     /// For shaping and wake-ups.
     DEVICES: [("6.18", MAIN)], [EXACT, QUICK];
+    /// For whose a packet is, which is read from the kernel's sockets.
+    SENDERS: [("6.18", MAIN), ("6.12", "kernels"), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
+    /// For how flows share what is spare.
+    SHARING: [("6.18", "disks")], [EXACT, QUICK];
+    /// With a crypto engine that is throttled in real time.
+    ACCELERATOR: [("6.18", "accelerator")], [QUICK, "--cpus 1 --crypto"];
     /// For what a disk gives over many seconds.
     DISKS: [("6.18", "disks")], [EXACT, QUICK];
     /// With a second node that has no CPU.

@@ -54,6 +54,8 @@ pub struct Root {
     pub kind: String,
     /// It is fq, or mq over nothing but fq.
     pub paces: bool,
+    /// Under mq, the class of each queue that is in use and lacks fq.
+    lacking: Vec<TcHandle>,
 }
 
 impl Root {
@@ -68,7 +70,7 @@ impl Root {
 
     /// Whether it does not pace, and is someone else's.
     pub fn is_in_the_way(&self) -> bool {
-        !self.paces && self.handle != TcHandle::UNSPEC
+        !self.paces && ![TcHandle::UNSPEC, OUR_HANDLE].contains(&self.handle)
     }
 }
 
@@ -115,10 +117,10 @@ fn find_root(interface: u32) -> io::Result<Option<Root>> {
     let Some(Qdisc(root, kind)) = qdiscs.iter().find(|it| it.0.parent == TcHandle::ROOT) else {
         return Ok(None);
     };
-    let mut children =
-        qdiscs.iter().filter(|Qdisc(place, _)| place.parent.major == root.handle.major);
-    let paces = kind == "fq" || (kind == "mq" && children.all(|Qdisc(_, kind)| kind == "fq"));
-    Ok(Some(Root { handle: root.handle, kind: kind.clone(), paces }))
+    let children = qdiscs.iter().filter(|Qdisc(place, _)| place.parent.major == root.handle.major);
+    let lacking: Vec<TcHandle> = children.filter(|it| it.1 != "fq").map(|it| it.0.parent).collect();
+    let paces = kind == "fq" || (kind == "mq" && lacking.is_empty());
+    Ok(Some(Root { handle: root.handle, kind: kind.clone(), paces, lacking }))
 }
 
 /// The root qdisc of the interface with this index.
@@ -127,7 +129,12 @@ pub fn read(interface: u32) -> io::Result<Root> {
     let root = find_root(interface).transpose().or_else(|| find_root(interface).transpose());
     // One that has never been up has no qdisc.
     root.unwrap_or_else(|| {
-        Ok(Root { handle: TcHandle::UNSPEC, kind: "noop".to_owned(), paces: false })
+        Ok(Root {
+            handle: TcHandle::UNSPEC,
+            kind: "noop".to_owned(),
+            paces: false,
+            lacking: Vec::new(),
+        })
     })
 }
 
@@ -150,27 +157,23 @@ fn add(interface: u32, parent: TcHandle, handle: TcHandle, kind: &str) -> io::Re
     ask(RouteNetlinkMessage::NewQueueDiscipline(message), NLM_F_CREATE | NLM_F_EXCL).map(drop)
 }
 
-/// Puts in [`OURS`], which is an fq for each transmit queue, or goes back to the [`DEFAULT`].
+/// Puts in [`OURS`], which is an fq for each transmit queue in use, or goes back to the [`DEFAULT`].
 pub fn write(interface: u32, name: &str) -> io::Result<()> {
     if name != OURS {
         let ours = about(interface, TcHandle::ROOT, OUR_HANDLE);
         return ask(RouteNetlinkMessage::DelQueueDiscipline(ours), 0).map(drop);
     }
-    let one_for_all = || add(interface, TcHandle::ROOT, OUR_HANDLE, "fq");
-    if !["mq", "noop"].contains(&read(interface)?.kind.as_str()) {
-        return one_for_all();
+    if read(interface)?.handle != OUR_HANDLE {
+        match add(interface, TcHandle::ROOT, OUR_HANDLE, "mq") {
+            // It has a single queue.
+            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
+                return add(interface, TcHandle::ROOT, OUR_HANDLE, "fq");
+            }
+            outcome => outcome?,
+        }
     }
-    match add(interface, TcHandle::ROOT, OUR_HANDLE, "mq") {
-        // It is not up yet, and turns out to have a single queue.
-        Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => return one_for_all(),
-        outcome => outcome?,
-    }
-    // The first class past the last queue does not exist.
-    let refusal = (1..0xffff).find_map(|minor| {
-        add(interface, TcHandle { minor, ..OUR_HANDLE }, TcHandle::UNSPEC, "fq").err()
-    });
-    if read(interface)?.paces {
-        return Ok(());
-    }
-    write(interface, DEFAULT).and(refusal.map_or(Ok(()), Err))
+    // Each graft stops the interface for a moment, and a NIC may have hundreds of queues that it does not use.
+    let mut queues = read(interface)?.lacking.into_iter();
+    let grafted = queues.try_for_each(|queue| add(interface, queue, TcHandle::UNSPEC, "fq"));
+    grafted.inspect_err(|_| _ = write(interface, DEFAULT))
 }

@@ -40,6 +40,21 @@ fn the_guardian_restores_for_a_daemon_that_is_stopped_or_killed() {
 }
 
 #[test(BUDGETS)]
+fn a_node_that_is_starved_keeps_the_quotas_that_a_cluster_has_lent_it() {
+    let app = App::new(["pod"]);
+    let (pod, daemon) = (&app.members[0], Daemon::with_config("[limits]"));
+    let share = serde_json::json!({ "name": "shop/web", "members": [{ "cgroups": ["shop/pod"] }], "cpu": "400m", "memory": "256MiB" });
+    let lease = serde_json::json!({ "request": "lease", "apps": [share], "valid_for": "1h" });
+    trimtab_tests::daemon::request(&lease).unwrap();
+    app.await_shrunk();
+    daemon.process.signal(Signal::STOP);
+    wait_until("the guardian", || pod.get("memory.high") == "max");
+    assert!(pod.cpu_limit() <= 0.4);
+    daemon.process.signal(Signal::KILL);
+    wait_until("it to undo the rest at a death", || pod.get("cpu.max").starts_with("max"));
+}
+
+#[test(BUDGETS)]
 fn a_torn_journal_is_undone_by_restore_or_by_the_next_start() {
     let app = App::new(["a", "b"]);
     let [a, b] = &app.members;

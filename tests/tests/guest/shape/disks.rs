@@ -65,7 +65,7 @@ fn credit_commitments_and_costly_requests_keep_to_their_classes() {
     ]);
     let reads = || [a.io("rios"), b.io("rios")];
     let (first, _second) = (b.fio(""), a.fio(""));
-    await_rates([950.0, 1500.0], 0.06, reads);
+    await_rates([1008.0, 1500.0], 0.06, reads);
     drop(first);
     await_rates([1500.0, 0.0], 0.03, reads);
     // Sixteen times the size that it was admitted for.

@@ -2,7 +2,7 @@
 
 use rustix::process::Signal;
 use trimtab_tests::daemon::{CONFIG, Daemon};
-use trimtab_tests::guest::{Process, sh, wait_until, write};
+use trimtab_tests::guest::{sh, wait_until, write};
 use trimtab_tests::shape::{Link, flow, flow_status, tenant};
 
 use super::{await_note, await_rates};
@@ -47,6 +47,13 @@ fn each_transmit_queue_gets_an_fq_whether_or_not_the_interface_is_up() {
         sh("ip link del out").ok();
     }
 
+    // A bond, like a VLAN, has no qdisc at all by default.
+    sh("ip link add out type bond && ip link set out up").ok();
+    let daemon = Daemon::with_config(&config);
+    await_fqs(16);
+    daemon.stop();
+    sh("ip link del out").ok();
+
     // Deleting a qdisc leaves an interface that is down as if it had never been up.
     let _link = Link::new(4);
     sh("ip link set out down && tc qdisc add dev out root pfifo && tc qdisc del dev out root").ok();
@@ -78,8 +85,6 @@ fn an_interface_that_comes_later_is_paced_and_uncovered_paths_are_listed() {
 
     sh("ip link add second type veth peer name inner netns peer && ip link set second up").ok();
     await_note("db", "second is not enforced");
-    let _container = Process::spawn(&db.enter("nsenter --net=/run/netns/peer sleep 600"));
-    await_note("db", "another network namespace");
 
     daemon.process.signal(Signal::KILL);
     wait_until("the guardian", || !qdiscs().contains("qdisc fq"));

@@ -1,9 +1,12 @@
 //! The shape subsystem, on the instruction-counted clock.
 
+mod accelerator;
+mod containers;
 mod disks;
 mod kernels;
 mod links;
 mod profiles;
+mod sharing;
 
 use std::time::{Duration, Instant};
 

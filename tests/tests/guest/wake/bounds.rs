@@ -19,8 +19,11 @@ fn a_storm_keeps_to_the_budget_and_to_cpu_max() {
         Pair::listen(&storm.enter("nice -n 19 ibv_rc_pingpong -e -d rxe0 -g 1 -s 1 -n 100000000"));
     sh("echo -cpu >/sys/fs/cgroup/cgroup.subtree_control").ok();
     let _client = pair.start();
-    wait_until("the budget to run out", || count("over_budget") > 0);
+    wait_until("the storm", || count("wakeups") > 1000);
+    let [woken, boosted] = rates(0.2, || ["wakeups", "boosted"].map(|it| count(it) as f64));
+    assert!(boosted < woken / 4.0, "{boosted} boosts for {woken} wake-ups, with nobody in the way");
     let spinner = spin("");
+    wait_until("the budget to run out", || count("over_budget") > 0);
     // The spinner shares the rest with however many kernel workers run.
     let [taken, left] = rates(0.5, || [storm.usage(), spinner.cpu_time()]);
     assert!(taken < 0.17 && left > 0.15, "the pair has {taken}, and the spinner {left}");

@@ -49,8 +49,9 @@ fn a_completions_thread_runs_at_once_from_when_the_modules_appear() {
 #[test(KERNELS)]
 fn the_kernels_own_queues_are_timed_through_the_tracepoints() {
     soft_roce();
+    sh("modprobe mlx5_ib").ok();
     let daemon = Daemon::with_config("[wake]");
-    await_hooks();
+    assert_eq!(status()["modules"].as_array().unwrap().len(), 4, "hooks are part of starting");
     sh(&format!(
         "set -e; modprobe -a nvmet_rdma nvme_rdma; truncate -s 8M /var/tmp/disk
          mountpoint -q /sys/kernel/config || mount -t configfs configfs /sys/kernel/config

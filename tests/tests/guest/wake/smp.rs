@@ -65,6 +65,14 @@ fn a_thread_comes_to_its_interrupt_or_the_interrupt_to_it_and_goes_back() {
     wait_until("it to be put back when its CPU goes", || read(&affinity) == "0-1");
     write("/sys/devices/system/cpu/cpu1/online", "1");
     make_it_ours();
+
+    // No device here has NAPI, so the map is written as its hook would.
+    let key = format!("pinned /sys/fs/bpf/trimtab/wake_polled key {} 0 0 0", line()[0]);
+    sh(&format!("bpftool map update {key} value 1 0 0 0")).ok();
+    wait_until("a network's interrupt to be put back", || read(&affinity) == "0-1");
+    assert_eq!(status()["irqs"][0]["obstacle"], "shared");
+    sh(&format!("bpftool map delete {key} && trimtab reload")).ok();
+    make_it_ours();
     write(&affinity, "0");
     wait_until("it to be left alone", || status()["irqs"][0]["obstacle"] == "taken");
     daemon.stop();

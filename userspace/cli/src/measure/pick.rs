@@ -132,10 +132,10 @@ fn after_label(output: &str, label: &str) -> Result<Quantity> {
 /// Other lines may come before and after the JSON, as fio's notes do.
 fn in_json(output: &str, pointer: &str) -> Result<Quantity> {
     let is_start = |(at, _): &(usize, &str)| *at == 0 || output[..*at].ends_with('\n');
-    let documents = output.match_indices(['{', '[']).filter(is_start).filter_map(|(at, _)| {
+    let mut documents = output.rmatch_indices(['{', '[']).filter(is_start).filter_map(|(at, _)| {
         serde_json::Deserializer::from_str(&output[at..]).into_iter::<Value>().next()?.ok()
     });
-    let found = documents.filter_map(|document| document.pointer(pointer).cloned()).last();
+    let found = documents.find_map(|document| document.pointer(pointer).cloned());
     let value = found.with_context(|| format!("the command printed no JSON that has {pointer}"))?;
     let quantity =
         Quantity::leading(&value.as_str().map_or_else(|| value.to_string(), str::to_owned));

@@ -23,6 +23,8 @@ pub(super) struct Guardian {
     command: Command,
     child: Child,
     beat_at: Time,
+    /// What each beat says: whether quotas stay as they are in a hang.
+    pub keeps_quotas: bool,
 }
 
 impl Guardian {
@@ -31,7 +33,12 @@ impl Guardian {
         let mut command = Command::new("/proc/self/exe");
         command.arg0(&*NAME.to_string_lossy()).arg("guard").arg(journal).arg(owner.to_string());
         command.stdin(Stdio::piped()).stdout(Stdio::null()).process_group(0);
-        Ok(Self { child: Self::spawn(&mut command)?, command, beat_at: Time(0) })
+        Ok(Self {
+            child: Self::spawn(&mut command)?,
+            command,
+            beat_at: Time(0),
+            keeps_quotas: false,
+        })
     }
 
     fn spawn(command: &mut Command) -> io::Result<Child> {
@@ -46,14 +53,15 @@ impl Guardian {
             return Ok(());
         }
         self.beat_at = now + BEAT;
-        let sent = self.child.stdin.as_mut().map(|pipe| pipe.write(&[0]));
+        let word = [u8::from(self.keeps_quotas)];
+        let sent = self.child.stdin.as_mut().map(|pipe| pipe.write(&word));
         if sent
             .is_some_and(|sent| sent.is_err_and(|error| error.kind() == io::ErrorKind::BrokenPipe))
         {
             let _ = self.child.wait();
             self.child = Self::spawn(&mut self.command)?;
             // It minds silence only once it has heard a beat, and the daemon may hang before the next.
-            self.child.stdin.iter_mut().try_for_each(|pipe| pipe.write_all(&[0]))?;
+            self.child.stdin.iter_mut().try_for_each(|pipe| pipe.write_all(&word))?;
             tracing::warn!("the guardian had gone; started another");
         }
         Ok(())
@@ -74,12 +82,13 @@ pub fn guard(journal: &Path, owner: u64) {
         // SAFETY: ignoring a signal runs no code of ours.
         unsafe { libc::signal(signal, libc::SIG_IGN) };
     }
-    let (pipe, mut armed) = (io::stdin(), false);
+    let (pipe, mut armed, mut words) = (io::stdin(), false, [0]);
     loop {
         let heard = poll(&mut [PollFd::new(&pipe, PollFlags::IN)], armed.then_some(&SILENCE));
         let (whose, event) = match heard.map(|ready| ready > 0) {
+            Ok(false) if words == [1] => (Whose::Starved(owner), "hangs"),
             Ok(false) => (Whose::Hung(owner), "hangs"),
-            Ok(true) if rustix::io::read(&pipe, &mut [0; 64]) == Ok(0) => {
+            Ok(true) if rustix::io::read(&pipe, &mut words) == Ok(0) => {
                 (Whose::Dead(owner), "died")
             }
             _ => {

@@ -237,6 +237,11 @@ impl Journal {
         settings.iter().try_for_each(|setting| self.forget(setting))
     }
 
+    /// Whether every `cpu.max` is to stay as it is while the daemon hangs. A death still undoes them.
+    pub fn keep_quotas_in_a_hang(&mut self, keep: bool) {
+        self.guardian.iter_mut().for_each(|guardian| guardian.keeps_quotas = keep);
+    }
+
     /// Call this at least twice a second, or the guardian takes the daemon for hung.
     pub fn beat(&mut self, now: Time) -> Result<()> {
         if self.look_at <= now {

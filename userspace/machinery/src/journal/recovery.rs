@@ -18,6 +18,8 @@ const PATHS_NAMED: usize = 10;
 pub(super) enum Whose {
     /// Only this daemon's journal, which it goes on using if it comes back.
     Hung(u64),
+    /// The same, but for `cpu.max`.
+    Starved(u64),
     /// Only this daemon's.
     Dead(u64),
     Any,
@@ -50,13 +52,15 @@ pub(super) fn recover(path: &Path, whose: Whose) -> Result<usize> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(0),
         bytes => format::read(&bytes.doing(&what)?),
     };
-    let records = match (contents.header.clone(), whose) {
+    let mut records = match (contents.header.clone(), whose) {
         (Some(Header { version, .. }), _) if version != VERSION => {
             return Err(Error(format!(
                 "cannot {what}: it has version {version} and this Trimtab has {VERSION}; run the newer Trimtab's `trimtab restore`"
             )));
         }
-        (Some(header), Whose::Hung(owner) | Whose::Dead(owner)) if header.owner != owner => {
+        (Some(header), Whose::Hung(owner) | Whose::Starved(owner) | Whose::Dead(owner))
+            if header.owner != owner =>
+        {
             return Ok(0);
         }
         (Some(header), _) if header.boot != boot_id() => {
@@ -64,6 +68,11 @@ pub(super) fn recover(path: &Path, whose: Whose) -> Result<usize> {
         }
         _ => contents.records,
     };
+    if matches!(whose, Whose::Starved(_)) {
+        records.retain(|it| {
+            !["cpu.max", "cpu.max.burst"].iter().any(|file| it.setting.path().ends_with(file))
+        });
+    }
     let damage = contents.damage;
     // A line that is merely cut short was most likely being written, for a change that was never made.
     let count = undo_all(records.clone(), damage.iter().any(|line| line.ends_with(b"\n")))?;
@@ -74,7 +83,7 @@ pub(super) fn recover(path: &Path, whose: Whose) -> Result<usize> {
     let left: BTreeSet<String> =
         doubtful.chain(damage.iter().filter_map(|line| format::legible_path(line))).collect();
     match whose {
-        Whose::Hung(_) => {}
+        Whose::Hung(_) | Whose::Starved(_) => {}
         _ if damage.is_empty() => fs::remove_file(path).doing(&what)?,
         Whose::Inherited => {
             let aside = path.with_extension(DAMAGED);

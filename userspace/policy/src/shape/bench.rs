@@ -74,7 +74,7 @@ impl Stream {
 
     fn ceiling(&self) -> f64 {
         match () {
-            () if self.admitted == 0.0 => 1.0,
+            () if self.admitted == 0.0 || self.class == Class::Guaranteed => 1.0,
             () if self.credit > 0.1 => self.promise() * self.peak,
             () => self.promise(),
         }

@@ -7,7 +7,8 @@ mod bench;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Decisions, Nested, Subsystem};
+use crate::limits::Split;
+use crate::{Decisions, Nested, Span, Subsystem};
 pub use bench::{Bench, Load, Outcome};
 
 /// Rates on disks and interfaces.
@@ -49,12 +50,14 @@ pub enum Class {
     Burst,
     /// A fair part of what the others leave.
     Opportunistic,
+    /// Its rate at any time, and on top a fair part of what is spare.
+    Guaranteed,
 }
 
 impl Class {
     /// Whether admission holds capacity for it at all times.
     pub fn is_guaranteed(self) -> bool {
-        matches!(self, Self::Reserved | Self::Burst)
+        matches!(self, Self::Reserved | Self::Burst | Self::Guaranteed)
     }
 }
 
@@ -88,6 +91,22 @@ pub struct Usage {
     pub waiting: f64,
 }
 
+/// The rest of what a flow's config says.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Terms {
+    /// What is spare is shared in proportion to this.
+    pub weight: u32,
+    /// The most that 99 in 100 of its requests, or of its round trips, should take.
+    pub latency: Option<Span>,
+}
+
+impl Default for Terms {
+    fn default() -> Self {
+        Self { weight: 100, latency: None }
+    }
+}
+
 /// What the host tells a policy. A briefing is each flow.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -102,6 +121,17 @@ pub enum Event {
     Tick(ResourceId, f64),
     /// A decision about it was not carried out as it stood.
     Refused(FlowId, Refusal),
+    /// This follows a flow whose terms are not the default.
+    Terms(FlowId, Terms),
+    /// In this tick, for a flow with a goal for its latency.
+    Timed {
+        /// Whose.
+        flow: FlowId,
+        /// How many requests or round trips were timed.
+        count: u64,
+        /// How many of those missed the goal.
+        late: u64,
+    },
 }
 
 /// What stood in a decision's way. But for `Unknown`, the host grants the nearest that it can.
@@ -146,7 +176,7 @@ pub enum Reason {
     NoRoom,
     /// This is its part of what is spare.
     Spare,
-    /// It gives way to a flow that is short of its rate.
+    /// It gives way to a flow that is short of its rate, or that misses its goal for latency.
     Yield,
 }
 
@@ -168,6 +198,7 @@ impl Decisions<Shape> {
 /// A division of one resource that needs no measurement: rates in turn for as long as they fit, the
 /// guaranteed ones first, and equal parts of the rest.
 pub fn divide_statically(flows: &[Flow]) -> Vec<(FlowId, Allowance, Reason)> {
+    const WHOLE: f64 = 1e12;
     let guaranteed = flows.iter().filter(|flow| flow.class.is_guaranteed());
     let mut left = 1.0 - guaranteed.map(|flow| flow.admitted).sum::<f64>();
     let (promised, rest): (Vec<&Flow>, Vec<&Flow>) = flows.iter().partition(|flow| {
@@ -175,10 +206,19 @@ pub fn divide_statically(flows: &[Flow]) -> Vec<(FlowId, Allowance, Reason)> {
         left -= if fits { flow.admitted } else { 0.0 };
         fits || flow.class.is_guaranteed()
     });
-    let part = left.max(0.0) / rest.len() as f64;
-    let spare = rest.iter().map(|flow| match flow.class {
-        Class::OnDemand => (flow.id, Allowance::Share(part), Reason::NoRoom),
-        _ => (flow.id, Allowance::Share(part), Reason::Spare),
+    let extra = |flow: &&Flow| flow.class == Class::Guaranteed;
+    let (sharers, promised): (Vec<&Flow>, Vec<&Flow>) = promised.into_iter().partition(extra);
+    let sharers = [rest, sharers].concat();
+    let most = |flow: &&Flow| if extra(flow) || flow.admitted == 0.0 { 1.0 } else { flow.admitted };
+    let mut split = Split::new((left * WHOLE).round() as u64, sharers.len());
+    split.raise_to(sharers.iter().map(|flow| (most(flow) * WHOLE).round() as u64));
+    let spare = sharers.iter().zip(split.given()).map(|(flow, part)| {
+        let part = *part as f64 / WHOLE;
+        match flow.class {
+            Class::OnDemand => (flow.id, Allowance::Share(part), Reason::NoRoom),
+            Class::Guaranteed => (flow.id, Allowance::Share(flow.admitted + part), Reason::Spare),
+            _ => (flow.id, Allowance::Share(part), Reason::Spare),
+        }
     });
     promised
         .iter()

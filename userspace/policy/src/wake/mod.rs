@@ -96,6 +96,8 @@ pub enum Refusal {
     Fixed,
     /// Someone else has moved the interrupt since we did, and it is theirs.
     Taken,
+    /// A network device receives its packets by the same interrupt.
+    Shared,
 }
 
 /// Whom to favour, and how far. The default favours nobody.

@@ -3,17 +3,20 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use crate::mechanism::{Flow, MAX_FLOWS, MAX_RESOURCES, Place, Promise, Resource, admit};
+use crate::mechanism::{
+    Admitted, Flow, MAX_FLOWS, MAX_RESOURCES, Place, Promise, Resource, admit, admit_all,
+};
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
-use trimtab_policy::shape::{Class, Shape};
+use trimtab_policy::shape::{Class, Shape, Terms};
 use trimtab_policy::{Bytes, Entry, Pattern, Rate, Span, did_you_mean};
 
 use trimtab_subsystem::Section;
 use trimtab_subsystem::choice::{Choice, WrittenParams};
 use trimtab_subsystem::config::{Mistake, check_name, number, within};
 
-const CLASSES: [(&str, Class); 4] = [
+const CLASSES: [(&str, Class); 5] = [
+    ("guaranteed", Class::Guaranteed),
     ("reserved", Class::Reserved),
     ("on-demand", Class::OnDemand),
     ("burst", Class::Burst),
@@ -25,9 +28,45 @@ pub struct Config {
     #[serde(flatten)]
     pub choice: Choice,
     #[serde(rename = "resource", skip_serializing_if = "Vec::is_empty")]
-    pub resources: Vec<Resource>,
+    pub resources: Vec<WholeResource>,
     #[serde(rename = "flow", skip_serializing_if = "Vec::is_empty")]
-    pub flows: Vec<Flow>,
+    pub flows: Vec<WholeFlow>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct WholeResource {
+    #[serde(flatten)]
+    resource: Resource,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    interfaces: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct WholeFlow {
+    #[serde(flatten)]
+    pub flow: Flow,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    weight: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    latency: Option<Span>,
+}
+
+impl Config {
+    pub fn admit(&self) -> trimtab_machinery::Result<BTreeMap<Place, Admitted>> {
+        let resources: Vec<Resource> =
+            self.resources.iter().map(|it| it.resource.clone()).collect();
+        admit_all(&resources, &Vec::from_iter(self.flows.iter().map(|it| it.flow.clone())))
+    }
+
+    /// By flow.
+    pub fn terms(&self) -> BTreeMap<String, Terms> {
+        let of = |it: &WholeFlow| {
+            let mut terms = Terms::default();
+            (terms.weight, terms.latency) = (it.weight.unwrap_or(terms.weight), it.latency);
+            (it.flow.name.clone(), terms)
+        };
+        self.flows.iter().map(of).collect()
+    }
 }
 
 impl Section for Config {
@@ -58,6 +97,8 @@ type Maybe<T> = Option<Spanned<T>>;
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a [[shape.resource]] section")]
 struct WrittenResource {
+    accelerator: Maybe<String>,
+    interfaces: Maybe<Vec<String>>,
     device: Maybe<String>,
     interface: Maybe<String>,
     #[serde(default, deserialize_with = "number")]
@@ -85,6 +126,10 @@ struct WrittenFlow {
     #[serde(default, deserialize_with = "number")]
     peak: Maybe<f64>,
     credit: Maybe<Span>,
+    accelerator: Maybe<String>,
+    #[serde(default, deserialize_with = "number")]
+    weight: Maybe<u32>,
+    latency: Maybe<Span>,
 }
 
 fn iops(written: Maybe<u64>) -> Result<Option<u64>, Mistake> {
@@ -125,23 +170,60 @@ fn place(device: &Maybe<String>, interface: &Maybe<String>) -> Result<Option<Pla
 }
 
 impl WrittenResource {
+    /// `None` if it is no accelerator.
+    fn accelerator(&self) -> Result<Option<Place>, Mistake> {
+        let Some(name) = &self.accelerator else {
+            return forbid(&self.interfaces, "only an accelerator has `interfaces`").map(|()| None);
+        };
+        check_name(name, "an accelerator")?;
+        forbid(&self.device, "give a device or an accelerator, not both")?;
+        forbid(&self.interface, "an accelerator has a list, as in interfaces = [\"ipsec0\"]")?;
+        let missing = || {
+            Mistake::at(
+                name,
+                "an accelerator needs `interfaces`: the IPsec ones through which it is used",
+            )
+        };
+        let list =
+            self.interfaces.as_ref().filter(|it| !it.get_ref().is_empty()).ok_or_else(missing)?;
+        let names: Vec<String> = list.get_ref().iter().map(|it| it.trim().to_owned()).collect();
+        if names.len() > MAX_RESOURCES || BTreeSet::from_iter(&names).len() < names.len() {
+            return Err(Mistake::at(
+                list,
+                format!("name each interface once, and at most {MAX_RESOURCES}"),
+            ));
+        }
+        match names.iter().find(|it| !is_interface_name(it)) {
+            Some(odd) => Err(Mistake::at(
+                list,
+                format!("{odd:?} is no interface's name; `ip link` lists them"),
+            )),
+            None => Ok(Some(Place::accelerator(name.get_ref(), &names))),
+        }
+    }
+
     fn check(written: Spanned<Self>, earlier: &[Resource]) -> Result<Resource, Mistake> {
         let (span, written) = (written.span(), written.into_inner());
         let wrong = |cause: &str| Mistake(span.clone(), cause.to_owned());
-        let place = place(&written.device, &written.interface)?
-            .ok_or_else(|| wrong("a resource needs a `device` or an `interface`"))?;
+        let place = (written.accelerator()?.or(place(&written.device, &written.interface)?))
+            .ok_or_else(|| {
+                wrong("a resource needs a `device`, an `interface` or an `accelerator`")
+            })?;
         if earlier.len() == MAX_RESOURCES {
             return Err(wrong(&format!("there can be at most {MAX_RESOURCES} resources")));
         }
-        if earlier.iter().any(|other| other.place == place) {
+        if earlier.iter().any(|other| {
+            other.place == place
+                || other.place.engine().is_some_and(|it| Some(it) == place.engine())
+        }) {
             return Err(wrong(&format!("{place} is stated twice")));
         }
-        if written.iops.is_none() && written.rate.is_none() {
+        if written.iops.is_none() && written.rate.is_none() && place.engine().is_none() {
             return Err(wrong(
                 "a resource needs `iops`, `rate` or both; leave it out to use its profile",
             ));
         }
-        if written.interface.is_some() {
+        if written.device.is_none() {
             forbid(&written.write_iops, "an interface has only `iops` and `rate`")?;
             forbid(&written.write_rate, "an interface has only `iops` and `rate`")?;
         }
@@ -166,17 +248,44 @@ impl WrittenFlow {
         })
     }
 
-    fn check(self) -> Result<Flow, Mistake> {
-        check_name(&self.name, "a flow")?;
-        let (class, cgroup) = (self.class()?, self.cgroup.get_ref());
-        if cgroup.is_root() || cgroup.to_string().contains(['*', '?']) {
+    fn place(&self, resources: &[Resource]) -> Result<Place, Mistake> {
+        let usual = place(&self.device, &self.interface)?;
+        let Some(name) = &self.accelerator else {
+            let missing = || {
+                Mistake::at(
+                    &self.name,
+                    "a flow needs a `device`, an `interface` or an `accelerator`",
+                )
+            };
+            let usual = usual.ok_or_else(missing)?;
+            let is_its = |it: &&Resource| {
+                usual.interfaces().iter().any(|name| it.place.interfaces().contains(name))
+            };
+            return match resources.iter().filter(is_its).find_map(|it| it.place.engine()) {
+                Some(engine) => Err(Mistake::at(
+                    &self.name,
+                    format!("{usual} is the accelerator {engine}'s; name that"),
+                )),
+                None => Ok(usual),
+            };
+        };
+        if usual.is_some() {
             return Err(Mistake::at(
-                &self.cgroup,
-                "a flow is one cgroup below the root, with all that is in it",
+                name,
+                "give only one of `device`, `interface` and `accelerator`",
             ));
         }
-        let place = place(&self.device, &self.interface)?
-            .ok_or_else(|| Mistake::at(&self.name, "a flow needs a `device` or an `interface`"))?;
+        let found = resources.iter().find(|it| it.place.engine() == Some(name.get_ref()));
+        let cause = format!("no [[shape.resource]] has the accelerator `{}`", name.get_ref());
+        found.map(|it| it.place.clone()).ok_or_else(|| Mistake::at(name, cause))
+    }
+
+    fn check(self, resources: &[Resource]) -> Result<WholeFlow, Mistake> {
+        check_name(&self.name, "a flow")?;
+        let (class, place) = (self.class()?, self.place(resources)?);
+        if ![Class::Guaranteed, Class::Opportunistic].contains(&class) {
+            forbid(&self.weight, "only a guaranteed or an opportunistic flow has a weight")?;
+        }
         let is_disk = self.device.is_some();
         if !is_disk {
             forbid(&self.reads, "only a disk has reads")?;
@@ -204,7 +313,7 @@ impl WrittenFlow {
             _ => Bytes::kib(4),
         };
         let is_burst = class == Class::Burst;
-        Ok(Flow {
+        let flow = Flow {
             name: self.name.into_inner(),
             cgroup: self.cgroup.into_inner(),
             place,
@@ -215,7 +324,9 @@ impl WrittenFlow {
             peak: within(self.peak, 1.1..=100.0)?.or(is_burst.then_some(2.0)),
             credit: within(self.credit, Span::millis(500)..=Span::secs(86400))?
                 .or(is_burst.then_some(Span::secs(60))),
-        })
+        };
+        let latency = within(self.latency, Span::micros(10)..=Span::secs(4))?;
+        Ok(WholeFlow { flow, weight: within(self.weight, 1..=10_000)?, latency })
     }
 }
 
@@ -224,11 +335,19 @@ impl Written {
         let choice = Choice::check(self.policy.as_ref(), &self.params, folder, catalogue)?;
         let mut resources = Vec::new();
         for resource in self.resource {
-            resources.push(WrittenResource::check(resource, &resources)?);
+            let (span, resource) = (resource.span(), WrittenResource::check(resource, &resources)?);
+            let is_taken = |name: &&str| {
+                resources.iter().any(|it: &Resource| it.place.interfaces().contains(name))
+            };
+            if let Some(name) = resource.place.interfaces().into_iter().find(is_taken) {
+                return Err(Mistake(span, format!("{name} is in another resource already")));
+            }
+            resources.push(resource);
         }
         let (mut flows, mut spans, mut places) = (Vec::new(), BTreeMap::new(), BTreeSet::new());
         for written in self.flow {
-            let (span, flow) = (written.name.span(), written.check()?);
+            let (span, whole) = (written.name.span(), written.check(&resources)?);
+            let flow = &whole.flow;
             places.insert(flow.place.clone());
             if spans.insert(flow.name.clone(), span.clone()).is_some() {
                 return Err(Mistake(span, format!("another flow is named `{}`", flow.name)));
@@ -239,17 +358,25 @@ impl Written {
                     format!("there can be at most {MAX_FLOWS} flows, on {MAX_RESOURCES} resources"),
                 ));
             }
-            flows.push(flow);
+            flows.push(whole);
         }
         // Where a capacity is in a profile, admission waits for the host.
         for place in &places {
-            let stated =
-                resources.iter().find(|resource| resource.place == *place).map(Resource::profile);
-            let there: Vec<&Flow> = flows.iter().filter(|flow| flow.place == *place).collect();
+            let stated = resources
+                .iter()
+                .find(|resource| resource.place == *place && resource.is_stated())
+                .map(Resource::profile);
+            let there: Vec<&Flow> =
+                flows.iter().map(|it| &it.flow).filter(|flow| flow.place == *place).collect();
             admit(&there, stated.as_ref())
                 .map_err(|(flow, cause)| Mistake(spans[&flow.name].clone(), cause))?;
         }
-        Ok(Config { choice, resources, flows })
+        let whole = |resource: Resource| {
+            let names =
+                resource.place.engine().into_iter().flat_map(|_| resource.place.interfaces());
+            WholeResource { interfaces: names.map(str::to_owned).collect(), resource }
+        };
+        Ok(Config { choice, resources: resources.into_iter().map(whole).collect(), flows })
     }
 }
 
@@ -298,14 +425,20 @@ mod tests {
             (flow("a", "iops = 9\npeak = 2"), "6: only a burst flow has a peak"),
             (flow("a", "interface = 'eth0'"), "5: give a device or an interface, not both"),
             (flow("a", "iops = 9").replace("/dev/", ""), "4: give a device's whole path"),
+            (flow("a", "iops = 9\nweight = 5"), "6: only a guaranteed or an opportunistic flow"),
+            (flow("a", "iops = 9\nlatency = '1ns'"), "6: 1ns is out of range"),
             (
-                flow("a", "iops = 9").replace("cgroup = 'a", "cgroup = 'a/*"),
-                "3: a flow is one cgroup",
+                flow("a", "iops = 9").replace("device", "accelerator"),
+                "4: no [[shape.resource]] has",
+            ),
+            (
+                "[[shape.resource]]\naccelerator = 'qat'".into(),
+                "2: an accelerator needs `interfaces`",
             ),
             (flow("a", "iops = 9").repeat(2), "7: another flow is named `a`"),
             (
                 flow("a", "iops = 9")
-                    + &flow("b", "iops = 9").replace("cgroup = '", "cgroup = 'a/"),
+                    + &flow("b", "iops = 9").replace("cgroup = 'b", "cgroup = 'a"),
                 "7: the flows `a` and `b` overlap",
             ),
             (DISK.repeat(2), "5: /dev/a is stated twice"),

@@ -13,6 +13,7 @@ use trimtab_machinery::Remark;
 use trimtab_machinery::cgroups::Cgroup;
 use trimtab_machinery::probe::{self, Check};
 use trimtab_machinery::station::Station;
+use trimtab_policy::shape::Class;
 use trimtab_policy::{Pattern, Span};
 use trimtab_subsystem::NoRequest;
 use trimtab_subsystem::config::Mistake;
@@ -20,7 +21,7 @@ use trimtab_subsystem::report::{PolicyStatus, halted};
 use trimtab_subsystem::{Home, Mode, Policies};
 
 use config::{Config, Written};
-use mechanism::{Promise, Shaper, admit_all};
+use mechanism::{Promise, Shaper};
 use report::ShapeStatus;
 
 fn io_controller() -> probe::Verdict {
@@ -43,7 +44,7 @@ impl Home for Shaping {
     type Command = profile::Command;
     type Request = NoRequest;
 
-    const SUMMARY: &str = "Rates on disks and interfaces";
+    const SUMMARY: &str = "Rates on disks, interfaces and accelerators";
     const POLICIES: Policies<Self> = trimtab_policies::SHAPE;
     const CHECKS: &[Check] = &[
         probe::ROOT,
@@ -57,14 +58,22 @@ impl Home for Shaping {
     }
 
     fn patterns(config: &Config, _: Policies<Self>) -> Result<Vec<(String, Pattern)>> {
-        Ok(config.flows.iter().map(|it| (format!("flow {}", it.name), it.cgroup.clone())).collect())
+        Ok(config
+            .flows
+            .iter()
+            .map(|it| (format!("flow {}", it.flow.name), it.flow.cgroup.clone()))
+            .collect())
     }
 
     fn harms(station: &Self::Mechanism, next: &Config) -> Vec<String> {
         let mut warnings = Vec::new();
         for resource in station.look(|shaper, _| shaper.stats()).resources {
             for mut stats in resource.flows {
-                let flow = next.flows.iter().find(|it| it.name == stats.name);
+                let flow = next
+                    .flows
+                    .iter()
+                    .map(|it| &it.flow)
+                    .find(|it| it.name == stats.name && it.class != Class::Guaranteed);
                 let before = (stats.promised_iops, stats.promised_rate);
                 let over;
                 (stats.promised_iops, stats.promised_rate, over) =
@@ -95,9 +104,7 @@ impl Home for Shaping {
 
     fn require(config: &Config, _: Mode, _: bool) -> Result<()> {
         probe::require(Self::NAME, Self::CHECKS)?;
-        Ok(admit_all(&config.resources, &config.flows)?
-            .keys()
-            .try_for_each(|place| place.check())?)
+        Ok(config.admit()?.keys().try_for_each(|place| place.check())?)
     }
 
     fn open(&mut self, mode: Mode) -> Result<Self::Mechanism> {
@@ -105,9 +112,9 @@ impl Home for Shaping {
     }
 
     fn configure(station: &mut Self::Mechanism, config: &Config) -> Result<()> {
-        let admitted = admit_all(&config.resources, &config.flows)?;
+        let (admitted, terms) = (config.admit()?, config.terms());
         // The policy hears of flows as they come and go, and keeps what it knows of the rest.
-        Ok(station.change(|shaper| shaper.configure(admitted).map(|()| false))?)
+        Ok(station.change(|shaper| shaper.configure_with(admitted, &terms).map(|()| false))?)
     }
 
     fn status(
@@ -118,6 +125,10 @@ impl Home for Shaping {
     ) -> ShapeStatus {
         let stats = station.look(|shaper, _| shaper.stats());
         failures.extend(halted(Self::NAME, stats.halted.as_deref()));
+        let flows = stats.resources.iter().flat_map(|it| &it.flows);
+        let escaping = flows.filter(|it| it.escapes && !policies[0].observing);
+        failures
+            .extend(escaping.map(|it| format!("the flow {} is {}", it.name, it.notes.concat())));
         ShapeStatus { policy: policies.remove(0), stats }
     }
 

@@ -6,7 +6,7 @@ use trimtab_policy::Span;
 
 use trimtab_subsystem::report::{Pane, PolicyStatus, Report};
 use trimtab_subsystem::samples::{Sample, Samples};
-use trimtab_subsystem::text::Table;
+use trimtab_subsystem::text::{Table, rough};
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -35,14 +35,15 @@ fn load(resource: &ResourceStats) -> String {
 impl ShapeStatus {
     fn table(&self) -> Table {
         let mut table = Table::new(&[
-            "FLOW", "RESOURCE", "CLASS", "ACHIEVED", "PROMISED", "USED", "ALLOWED", "STATE",
+            "FLOW", "RESOURCE", "CLASS", "ACHIEVED", "PROMISED", "USED", "ALLOWED", "P99", "STATE",
         ]);
         for resource in &self.stats.resources {
             for flow in &resource.flows {
                 let names = [flow.name.clone(), resource.name.clone(), word(flow.class)];
                 let is_in_force = flow.enforced || self.policy.observing;
                 let state = if is_in_force { word(flow.reason) } else { "not enforced".to_owned() };
-                let shares = [percent(flow.used_share), percent(flow.allowed_share), state];
+                let p99 = flow.latency_p99_ns.map_or("-".to_owned(), |ns| rough(Span(ns)));
+                let shares = [percent(flow.used_share), percent(flow.allowed_share), p99, state];
                 table.row(
                     names
                         .into_iter()
@@ -123,6 +124,8 @@ impl Report for ShapeStatus {
                     &[name],
                     u8::from(flow.enforced).into(),
                 );
+                let help = "How long its requests take, or its TCP round trips.";
+                samples.waits("latency_seconds", help, &[name], &flow.latencies, flow.latency_ns);
                 samples.counter(
                     "violations",
                     "Times that it was waiting and short of its rate.",

@@ -86,6 +86,7 @@ impl Report for WakeStatus {
                 (Some(Refusal::Taken), _) => {
                     "left alone until a reload; someone else moves it".to_owned()
                 }
+                (Some(Refusal::Shared), _) => "left alone; a network device uses it too".to_owned(),
                 (Some(_), _) => "the kernel does not let it move".to_owned(),
                 (None, Some(cpu)) => format!("moved to CPU {cpu}"),
                 (None, None) => "where it was".to_owned(),

@@ -188,6 +188,9 @@ impl Limiter {
     }
 
     fn turn(&mut self, now: Time, events: &mut Vec<Event>) -> Result<Time> {
+        // A node that is merely starved must not give its pods more than the cluster has for them.
+        let is_lent = self.apps.len() > self.nr_configured;
+        self.custody.journal.iter_mut().for_each(|it| it.keep_quotas_in_a_hang(is_lent));
         if self.custody.renew(now)? {
             self.rebuild(now)?;
         }

@@ -10,7 +10,7 @@ use super::place::Place;
 use super::profile::{Point, Profile};
 use trimtab_machinery::{Error, Result};
 
-/// One `[[shape.resource]]`. It has at least one of the first two amounts.
+/// One `[[shape.resource]]`. With neither of the first two amounts, its profile counts.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[allow(missing_docs)]
 pub struct Resource {
@@ -41,7 +41,7 @@ pub enum Promise {
 #[allow(missing_docs)]
 pub struct Flow {
     pub name: String,
-    /// It has no wildcard.
+    /// All that it matches is one flow, but for what another flow matches more closely.
     pub cgroup: Pattern,
     #[serde(flatten)]
     pub place: Place,
@@ -60,6 +60,10 @@ pub struct Flow {
 }
 
 impl Resource {
+    pub(crate) fn is_stated(&self) -> bool {
+        self.iops.is_some() || self.rate.is_some()
+    }
+
     /// A request costs by its count or by its bytes, whichever is more.
     pub fn profile(&self) -> Profile {
         let point = |reads: u8, iops: Option<u64>, rate: Option<Rate>| {
@@ -129,10 +133,7 @@ pub fn admit<'a>(
     profile: Option<&Profile>,
 ) -> std::result::Result<(), (&'a Flow, String)> {
     for (index, flow) in flows.iter().enumerate() {
-        let covers = |outer: &Flow, inner: &Flow| {
-            outer.cgroup.levels().zip(inner.cgroup.levels()).all(|(ours, theirs)| ours == theirs)
-        };
-        if let Some(other) = flows[..index].iter().find(|other| covers(other, flow)) {
+        if let Some(other) = flows[..index].iter().find(|other| other.cgroup == flow.cgroup) {
             return Err((
                 flow,
                 format!("the flows `{}` and `{}` overlap on {}", other.name, flow.name, flow.place),
@@ -171,6 +172,7 @@ pub fn admit_all(resources: &[Resource], flows: &[Flow]) -> Result<BTreeMap<Plac
     }
     let declared: BTreeMap<Place, &Resource> = resources
         .iter()
+        .filter(|resource| resource.is_stated())
         .filter_map(|resource| Some((resource.place.canonical().ok()?, resource)))
         .collect();
     let admit_on = |(place, flows): (Place, Vec<&Flow>)| {
@@ -179,7 +181,8 @@ pub fn admit_all(resources: &[Resource], flows: &[Flow]) -> Result<BTreeMap<Plac
             Some(resource) => resource.profile(),
             None => Profile::read(&Profile::path(named)?)?.ok_or_else(|| {
                 Error(format!(
-                    "the capacity of {named} is not known; measure it with `trimtab profile {named}`, or state it in a [[shape.resource]]"
+                    "the capacity of {named} is not known; measure it with `trimtab profile {}`, or state it in a [[shape.resource]]",
+                    named.interfaces().first().map_or(named.to_string(), |it| (*it).to_owned())
                 ))
             })?,
         };

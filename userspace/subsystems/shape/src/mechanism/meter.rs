@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use trimtab_policy::shape::{Allowance, Refusal};
+use trimtab_policy::shape::{Allowance, Class, Refusal};
 use trimtab_policy::{Span, Time};
 
 use super::admission::{Flow, Promise};
@@ -131,7 +131,8 @@ impl Meter {
     pub fn ceiling(&self, flow: &Flow, profile: &Profile) -> f64 {
         // A little credit does not count, or the noise in a steady flow would be spent as bursts.
         let factor = flow.peak.filter(|_| self.credit > 0.1).unwrap_or(1.0);
-        if flow.promise.is_some() { self.promise(flow, profile) * factor } else { 1.0 }
+        let is_capped = flow.promise.is_some() && flow.class != Class::Guaranteed;
+        if is_capped { self.promise(flow, profile) * factor } else { 1.0 }
     }
 
     /// The share that an allowance comes to within the flow's bounds, with any bound that it met.

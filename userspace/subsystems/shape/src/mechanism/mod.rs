@@ -5,31 +5,35 @@ mod admission;
 mod coverage;
 mod io_max;
 mod kernel;
+mod link;
+mod measure;
+mod members;
 mod meter;
 mod place;
 mod profile;
 mod resource;
+mod smoother;
 mod stats;
+mod tail;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
 
 use trimtab_policy::shape::{
-    Allowance, Decision, Event, FlowId, Reason, Refusal, ResourceId, Shape, Usage,
+    Allowance, Decision, Event, FlowId, Reason, Refusal, ResourceId, Shape, Terms,
     divide_statically,
 };
 use trimtab_policy::{Span, Subsystem, Time};
-use zerocopy::FromZeros;
 
 pub use admission::{Admitted, Flow, Promise, Resource, admit, admit_all};
 use kernel::Kernel;
-use meter::{Meter, amounts, seconds};
+use meter::Meter;
 pub use place::{Disk, Place, interface_index};
 pub use profile::{Point, Profile};
 use resource::Stream;
 pub use stats::{FlowStats, ResourceStats, ShapeStats};
 
-use crate::abi::{TT_MAX_FLOWS, TT_MAX_RESOURCES, tt_traffic};
+use crate::abi::{TT_MAX_FLOWS, TT_MAX_RESOURCES};
 use trimtab_machinery::cgroups::{Cgroup, Watch};
 use trimtab_machinery::journal::Custody;
 use trimtab_machinery::station::Mechanism;
@@ -47,10 +51,11 @@ const FOLLOWED_AT_ONCE: usize = 64;
 
 /// See the module.
 pub struct Shaper {
+    /// First, so that no graft is under way when the journal is undone.
+    resources: Vec<resource::Resource>,
     kernel: Kernel,
     custody: Custody,
     cgroups: Watch,
-    resources: Vec<resource::Resource>,
     /// Each flow's resource and its place there.
     places: BTreeMap<FlowId, (usize, usize)>,
     last_id: u64,
@@ -86,9 +91,19 @@ impl Shaper {
 
     /// Takes up these flows. Those that stay as they were are not touched.
     pub fn configure(&mut self, admitted: BTreeMap<Place, Admitted>) -> Result<()> {
-        let dismissed = self.dismiss(&admitted);
+        self.configure_with(admitted, &BTreeMap::new())
+    }
+
+    /// The same, with the terms of some of the flows, by name.
+    pub fn configure_with(
+        &mut self,
+        admitted: BTreeMap<Place, Admitted>,
+        terms: &BTreeMap<String, Terms>,
+    ) -> Result<()> {
+        let terms = |flow: &Flow| terms.get(&flow.name).copied().unwrap_or_default();
+        let dismissed = self.dismiss(&admitted, terms);
         for Admitted { profile, flows } in admitted.into_values() {
-            self.welcome(profile, flows);
+            self.welcome(profile, flows, terms);
         }
         let each = self.resources.iter().enumerate().flat_map(|(at, resource)| {
             resource.streams.iter().enumerate().map(move |(index, stream)| (stream.id, (at, index)))
@@ -96,40 +111,49 @@ impl Shaper {
         self.places = each.collect();
         let streams = self.resources.iter().flat_map(|resource| &resource.streams);
         self.cgroups.follow(streams.map(|stream| &stream.flow.cgroup));
-        let has_disk = self.resources.iter().any(|it| matches!(it.place, Place::Device(_)));
-        let result =
-            dismissed.and(self.kernel.watch_disks(has_disk)).and_then(|()| self.chores(usize::MAX));
+        let has = |disk: bool| {
+            self.resources.iter().any(|it| matches!(it.place, Place::Device(_)) == disk)
+        };
+        let result = dismissed
+            .and(self.kernel.watch(has(true), has(false)))
+            .and_then(|()| self.chores(usize::MAX));
         if self.covering {
             self.cover(true);
         }
         result.inspect_err(|cause| self.halt(cause))
     }
 
-    fn dismiss(&mut self, admitted: &BTreeMap<Place, Admitted>) -> Result<()> {
+    fn dismiss(
+        &mut self,
+        admitted: &BTreeMap<Place, Admitted>,
+        terms: impl Fn(&Flow) -> Terms,
+    ) -> Result<()> {
         let mut result = Ok(());
         for mut resource in std::mem::take(&mut self.resources) {
             let wanted = resource.place.canonical().ok().and_then(|place| admitted.get(&place));
             let stays = |stream: &Stream| {
                 wanted.is_some_and(|it| {
-                    it.profile == resource.profile && it.flows.contains(&stream.flow)
+                    it.profile == resource.profile
+                        && it.flows.contains(&stream.flow)
+                        && terms(&stream.flow) == stream.terms
                 })
             };
             for mut stream in resource.streams.extract_if(.., |stream| !stays(stream)) {
-                result = result.and(stream.release(&self.kernel, &mut self.custody.journal));
+                result = result.and(stream.release(&mut self.kernel, &mut self.custody.journal));
                 self.kernel.free_slot(stream.slot);
                 self.news.push(Event::Gone(stream.id));
             }
             if wanted.is_some() {
                 self.resources.push(resource);
             } else {
-                result = result.and(resource.release(&self.kernel, &mut self.custody.journal));
+                result = result.and(resource.release(&mut self.kernel, &mut self.custody.journal));
                 self.kernel.free_slot(resource.slot);
             }
         }
         result
     }
 
-    fn welcome(&mut self, profile: Profile, flows: Vec<Flow>) {
+    fn welcome(&mut self, profile: Profile, flows: Vec<Flow>, terms: impl Fn(&Flow) -> Terms) {
         let (place, canonical) = (flows[0].place.clone(), flows[0].place.canonical().ok());
         let known = self.resources.iter().position(|it| it.place.canonical().ok() == canonical);
         let at = known.unwrap_or_else(|| {
@@ -138,7 +162,9 @@ impl Shaper {
                 id: ResourceId(self.last_id),
                 place: place.clone(),
                 profile: profile.clone(),
-                slot: self.kernel.take_slot(),
+                slot: self.kernel.take_slot(None),
+                smoother: None,
+                strangers: Default::default(),
                 streams: Vec::new(),
                 hardware: None,
                 obstacle: None,
@@ -151,7 +177,8 @@ impl Shaper {
         resource
             .streams
             .iter_mut()
-            .flat_map(|stream| &mut stream.io_max)
+            .flat_map(|stream| &mut stream.members)
+            .flat_map(|member| &mut member.io_max)
             .for_each(io_max::IoMax::reclaim);
         for flow in flows {
             if resource.streams.iter().any(|stream| stream.flow == flow) {
@@ -165,19 +192,21 @@ impl Shaper {
             };
             let stream = Stream {
                 id: FlowId(self.last_id),
-                slot: self.kernel.take_slot(),
+                slot: self.kernel.take_slot(terms(&flow).latency),
+                terms: terms(&flow),
+                tail: Default::default(),
                 meter: Meter::new(&flow),
                 flow,
                 allowance,
                 reason: (reason, trimtab_machinery::now()),
-                cgroup: None,
-                io_max: None,
+                members: Vec::new(),
+                is_forwarded: false,
                 obstacle: None,
                 notes: Vec::new(),
                 violations: 0,
                 dropped: 0,
             };
-            self.news.push(Event::Flow(resource.describe(&stream)));
+            self.news.extend(resource.introduce(&stream));
             resource.streams.push(stream);
         }
     }
@@ -187,7 +216,7 @@ impl Shaper {
         self.custody.halt(cause);
         for resource in &mut self.resources {
             // With no journal there is nothing left that could fail.
-            let _ = resource.release(&self.kernel, &mut None);
+            let _ = resource.release(&mut self.kernel, &mut None);
             resource.streams.iter().for_each(|stream| self.kernel.set_rates(stream.slot, [0; 2]));
         }
     }
@@ -196,7 +225,7 @@ impl Shaper {
     fn enforce(&mut self, at: usize, index: usize, look: bool) -> Result<()> {
         let Some(journal) = &mut self.custody.journal else { return Ok(()) };
         let resource::Resource { streams, profile, .. } = &mut self.resources[at];
-        let Stream { flow, meter, allowance, io_max, slot, .. } = &mut streams[index];
+        let Stream { flow, meter, allowance, members, slot, .. } = &mut streams[index];
         let share = meter.bound(flow, *allowance, profile).0;
         let limits = meter.limits(flow, share, profile);
         self.kernel.set_rates(
@@ -204,7 +233,12 @@ impl Shaper {
             limits.map(|limit| limit.map_or(0, |limit| (limit.round() as u64).max(1))),
         );
         let tolerance = if share == meter.promise(flow, profile) { 0.002 } else { 0.02 };
-        if let Some(line) = io_max {
+        members::divide(members, share);
+        for member in members {
+            let limits = limits.map(|limit| Some(limit? * member.part));
+            // An idle member's limit need only be roughly right.
+            let tolerance = if member.part < 1.0 && member.is_idle() { 0.5 } else { tolerance };
+            let Some(line) = &mut member.io_max else { continue };
             self.writes += u64::from(line.enforce(limits, tolerance, look, journal)?);
         }
         Ok(())
@@ -212,59 +246,19 @@ impl Shaper {
 
     fn enforce_all(&mut self) -> Result<()> {
         let places: Vec<_> = self.places.values().copied().collect();
-        places.into_iter().try_for_each(|(at, index)| self.enforce(at, index, false))
+        places.into_iter().try_for_each(|(at, index)| self.enforce(at, index, false))?;
+        self.resources.iter_mut().try_for_each(|it| it.smooth(false, &mut self.custody.journal))
     }
 
     fn chores(&mut self, flows: usize) -> Result<()> {
         for resource in &mut self.resources {
-            resource.follow(&self.kernel, &mut self.custody.journal)?;
+            resource.follow(&mut self.kernel, &mut self.custody.journal)?;
         }
         let (all, count) = (self.places.values().copied().cycle(), flows.min(self.places.len()));
         let chosen: Vec<_> = all.skip(self.followed).take(count).collect();
         self.followed = (self.followed + count) % self.places.len().max(1);
-        self.follow_flows(chosen.into_iter())
-    }
-
-    fn measure(&mut self, span: Span, events: &mut Vec<Event>) {
-        let reports: HashMap<u32, tt_traffic> =
-            self.kernel.take_reports().into_iter().map(|traffic| (traffic.slot, traffic)).collect();
-        let of = |slot: u32| reports.get(&slot).copied().unwrap_or_else(tt_traffic::new_zeroed);
-        for resource in &mut self.resources {
-            let profile = &resource.profile;
-            let mut unshaped = meter::cost(amounts(&of(resource.slot)), profile) / seconds(span);
-            for stream in &mut resource.streams {
-                let traffic = of(stream.slot);
-                let used = stream.meter.note(&stream.flow, amounts(&traffic), span, profile);
-                let waiting = stream.meter.waiting(Span(traffic.waiting_ns), span);
-                stream.dropped += traffic.dropped;
-                if waiting > 0.0 {
-                    stream.meter.note_delay(self.ticked_at, waiting * seconds(span));
-                }
-                let (flow, meter) = (&stream.flow, &stream.meter);
-                if let Some(line) = &mut stream.io_max {
-                    let share = meter.bound(flow, stream.allowance, profile).0;
-                    line.note(amounts(&traffic), seconds(span), meter.limits(flow, share, profile));
-                    if line.obstacle.is_some() {
-                        unshaped += used;
-                        continue;
-                    }
-                }
-                events.extend((used > 0.0 || waiting > 0.0).then(|| {
-                    Event::Usage(Usage {
-                        flow: stream.id,
-                        used,
-                        promise: meter.promise(flow, profile),
-                        ceiling: meter.ceiling(flow, profile),
-                        waiting,
-                    })
-                }));
-            }
-            resource.unshaped = (resource.unshaped + unshaped) / 2.0;
-            if resource.unshaped < 1e-4 {
-                resource.unshaped = 0.0;
-            }
-            events.push(Event::Tick(resource.id, resource.unshaped));
-        }
+        self.follow_flows(chosen)?;
+        self.resources.iter_mut().try_for_each(|it| it.smooth(true, &mut self.custody.journal))
     }
 
     fn turn(&mut self, now: Time, events: &mut Vec<Event>) -> Result<()> {
@@ -323,9 +317,7 @@ impl Mechanism for Shaper {
 
     fn brief(&mut self, _now: Time, events: &mut Vec<Event>) {
         for resource in &self.resources {
-            events.extend(
-                resource.streams.iter().map(|stream| Event::Flow(resource.describe(stream))),
-            );
+            events.extend(resource.streams.iter().flat_map(|stream| resource.introduce(stream)));
         }
     }
 

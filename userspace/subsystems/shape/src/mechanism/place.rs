@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 use crate::abi::TT_DISK_KEY;
 use trimtab_machinery::qdisc;
@@ -13,20 +13,30 @@ use trimtab_machinery::{Doing, Error, Result};
 const INTERFACES: &str = "/sys/class/net";
 
 /// A resource as an operator names it.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Place {
     /// A block device, by any path to it.
     Device(PathBuf),
-    /// A network interface's egress.
+    /// A network interface's egress, or what [`Place::accelerator`] makes of several.
     Interface(String),
+}
+
+impl Serialize for Place {
+    fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+        let key = match self {
+            Self::Device(_) => "device",
+            _ if self.engine().is_some() => "accelerator",
+            Self::Interface(_) => "interface",
+        };
+        serializer.collect_map([(key, self.to_string())])
+    }
 }
 
 impl std::fmt::Display for Place {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Device(path) => path.display().fmt(f),
-            Self::Interface(name) => name.fmt(f),
+            Self::Interface(name) => self.engine().unwrap_or(name).fmt(f),
         }
     }
 }
@@ -135,7 +145,35 @@ pub(super) fn in_the_way(interface: &str, root: &qdisc::Root) -> Error {
     ))
 }
 
+/// Whether the kernel has a crypto driver or module of this name.
+pub(super) fn has_engine(name: &str) -> bool {
+    let plain = |name: &str| name.trim().replace('-', "_");
+    let all = text("/proc/crypto").unwrap_or_default();
+    let mut fields = all.lines().filter_map(|line| line.split_once(':'));
+    fields.any(|(key, value)| {
+        ["driver", "module"].contains(&key.trim()) && plain(value) == plain(name)
+    })
+}
+
 impl Place {
+    /// A crypto engine, which traffic reaches through these IPsec interfaces.
+    pub fn accelerator(engine: &str, interfaces: &[String]) -> Self {
+        // No interface's name has a colon.
+        Self::Interface(format!("{}:{engine}", interfaces.join(" ")))
+    }
+
+    /// Its name, if it is an accelerator.
+    pub fn engine(&self) -> Option<&str> {
+        let Self::Interface(name) = self else { return None };
+        Some(name.split_once(':')?.1)
+    }
+
+    /// Those on which its packets are paced.
+    pub fn interfaces(&self) -> Vec<&str> {
+        let Self::Interface(name) = self else { return Vec::new() };
+        name.split_once(':').map_or(&**name, |(list, _)| list).split(' ').collect()
+    }
+
     /// The same for every way to name one resource.
     pub fn canonical(&self) -> Result<Self> {
         Ok(match self {
@@ -146,8 +184,11 @@ impl Place {
 
     /// Fails for an interface that has a qdisc which is in the way.
     pub fn check(&self) -> Result<()> {
-        let Self::Interface(name) = self else { return Ok(()) };
-        let root = interface_index(name).map(qdisc::read).transpose().doing("read the qdiscs")?;
-        root.filter(qdisc::Root::is_in_the_way).map_or(Ok(()), |root| Err(in_the_way(name, &root)))
+        self.interfaces().into_iter().try_for_each(|name| {
+            let root =
+                interface_index(name).map(qdisc::read).transpose().doing("read the qdiscs")?;
+            root.filter(qdisc::Root::is_in_the_way)
+                .map_or(Ok(()), |root| Err(in_the_way(name, &root)))
+        })
     }
 }

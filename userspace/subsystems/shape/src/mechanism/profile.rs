@@ -81,7 +81,8 @@ impl Profile {
     pub fn path(place: &Place) -> Result<PathBuf> {
         let name = match place {
             Place::Device(path) => format!("disk-{}", Disk::of(path)?.identity()),
-            Place::Interface(name) => format!("net-{name}"),
+            // What passes through an accelerator's tunnel is as fast as the accelerator.
+            Place::Interface(_) => format!("net-{}", place.interfaces()[0]),
         };
         let safe = |c: char| if c.is_ascii_alphanumeric() || "-_.".contains(c) { c } else { '_' };
         Ok(Path::new(FOLDER).join(name.chars().take(200).map(safe).collect::<String>() + ".json"))

@@ -5,11 +5,15 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use trimtab_policy::shape::{Allowance, Class, Reason, Refusal};
 
+use super::members::owner;
 use super::resource::{Resource, Stream};
 use super::{Place, Promise, Shaper};
 use trimtab_machinery::cgroups::Cgroup;
-use trimtab_machinery::{Remark, now};
+use trimtab_machinery::{Remark, Waits, now};
 use trimtab_policy::{Pattern, Span};
+use trimtab_subsystem::text::rough;
+
+const STRANGERS_NAMED: usize = 3;
 
 /// One flow. What is achieved is over the last second, and a share is of its resource's capacity.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -37,6 +41,14 @@ pub struct FlowStats {
     pub violations: u64,
     /// Packets that were too far ahead of its rate.
     pub dropped: u64,
+    /// Some of its packets get past the pacer, as its first note says.
+    pub escapes: bool,
+    /// Of its requests or its round trips, over the last five to ten seconds; and its goal for that.
+    pub latency_p99_ns: Option<u64>,
+    pub latency_goal_ns: Option<u64>,
+    /// All of those so far, and their sum.
+    pub latencies: Waits,
+    pub latency_ns: u64,
 }
 
 /// One disk or interface.
@@ -96,16 +108,46 @@ fn in_words(reason: Reason) -> &'static str {
             "it holds no commitment, being idle or finding no room beside the others'"
         }
         Reason::Spare => "that is its part of what is spare",
-        Reason::Yield => "it gives way to a flow that is short of its rate",
+        Reason::Yield => {
+            "it gives way to a flow that is short of its rate, or that misses its goal for latency"
+        }
         _ => "it was promised that",
     }
+}
+
+/// Who takes the share of a resource that is not shaped, if that is noticeable.
+fn strangers(resource: &Resource) -> Option<Remark> {
+    let mut all: Vec<(&u64, &f64)> =
+        resource.strangers.iter().filter(|_| resource.unshaped >= 0.01).collect();
+    all.sort_by(|a, b| b.1.total_cmp(a.1));
+    let (total, tree) = (
+        all.iter().map(|it| it.1).sum::<f64>(),
+        all.first().and(Cgroup::root().ok())?.descendants(),
+    );
+    let name = |(id, rate): &(&u64, &f64)| {
+        let found = tree.iter().find(|it| it.id == **id).map(|it| format!("/{}", it.path));
+        let other = if **id == 0 { "forwarded traffic" } else { "a cgroup that has gone" };
+        format!("{} {:.0}%", found.as_deref().unwrap_or(other), 100.0 * *rate / total)
+    };
+    let names: Vec<String> = all.iter().take(STRANGERS_NAMED).map(name).collect();
+    Some(Remark::new(
+        None,
+        format!(
+            "shares {} with traffic that is not shaped, which takes {:.0}% of it",
+            resource.place,
+            100.0 * resource.unshaped
+        ),
+        format!("no flow has {}; one with cgroup = \"/\" takes in everyone else", names.join(", ")),
+    ))
 }
 
 impl Shaper {
     /// For how long in the last minute the flows of these cgroups have been held back.
     pub fn delay(&self, cgroups: &[Cgroup]) -> Span {
         let is_theirs = |flow: &Pattern| {
-            cgroups.iter().any(|it| flow.covers(&it.path).is_some() || it.holds(&flow.to_string()))
+            cgroups.iter().any(|it| {
+                it.holds(&flow.to_string()) || (!flow.is_root() && flow.covers(&it.path).is_some())
+            })
         };
         let streams = self.resources.iter().flat_map(|resource| {
             resource.streams.iter().filter(|it| it.hindrance(resource).is_none())
@@ -119,7 +161,20 @@ impl Shaper {
     fn flow_stats(&self, resource: &Resource, stream: &Stream) -> FlowStats {
         let (flow, [achieved_iops, achieved_rate, used_share]) =
             (&stream.flow, stream.meter.achieved());
-        let hindrance = stream.hindrance(resource);
+        let escape = self.escape(resource, stream);
+        let (escapes, hindrance) = (escape.is_some(), escape.or(stream.hindrance(resource)));
+        let (p99, goal) = (stream.tail.p99(), stream.terms.latency);
+        // The percentile is the upper bound of a bucket.
+        let missed = p99.zip(goal).filter(|(p99, goal)| Waits::start_of(p99.0) >= goal.0);
+        let missed =
+            missed.map(|(p99, goal)| format!("its p99 is {}, over its goal of {goal}", rough(p99)));
+        let unsmoothed = resource
+            .smoother
+            .as_ref()
+            .and_then(|it| it.obstacle.as_ref())
+            .filter(|_| goal.is_some());
+        let unsmoothed =
+            unsmoothed.map(|cause| format!("others' requests may come in bursts, because {cause}"));
         let (promised_iops, promised_rate) = match flow.promise {
             Some(Promise::Iops(iops)) => (Some(iops), None),
             Some(Promise::Rate(rate)) => (None, Some(rate.0)),
@@ -139,11 +194,16 @@ impl Shaper {
             reason: stream.reason.0,
             enforced: hindrance.is_none() && self.custody.journal.is_some(),
             notes: hindrance.map_or_else(
-                || stream.notes.clone(),
+                || stream.notes.iter().cloned().chain(missed).chain(unsmoothed).collect(),
                 |cause| vec![format!("not enforced: {cause}")],
             ),
             violations: stream.violations,
             dropped: stream.dropped,
+            escapes,
+            latency_p99_ns: p99.map(|it| it.0),
+            latency_goal_ns: goal.map(|it| it.0),
+            latencies: stream.tail.all.clone(),
+            latency_ns: stream.tail.sum_ns,
         }
     }
 
@@ -181,8 +241,10 @@ impl Shaper {
     pub fn explain(&self, cgroup: &Cgroup) -> Vec<Remark> {
         let mut remarks = Vec::new();
         for resource in &self.resources {
-            for stream in
-                resource.streams.iter().filter(|it| it.flow.cgroup.covers(&cgroup.path).is_some())
+            let patterns: Vec<&Pattern> =
+                resource.streams.iter().map(|it| &it.flow.cgroup).collect();
+            if let Some(stream) =
+                owner(&patterns, &cgroup.path).map(|index| &resource.streams[index])
             {
                 let stats = self.flow_stats(resource, stream);
                 let [achieved, promised] =
@@ -209,6 +271,20 @@ impl Shaper {
                         .collect::<Vec<_>>()
                         .join("; "),
                 ));
+                remarks.extend(stats.latency_p99_ns.map(|p99| {
+                    let goal = stream
+                        .terms
+                        .latency
+                        .map_or("it has no `latency` to keep".to_owned(), |it| {
+                            format!("its goal is {it}")
+                        });
+                    Remark::new(
+                        None,
+                        format!("has a p99 of {} on {}", rough(Span(p99)), resource.place),
+                        goal,
+                    )
+                }));
+                remarks.extend(strangers(resource));
             }
         }
         if remarks.is_empty() {

@@ -83,6 +83,12 @@ impl Waker {
                     .iter_mut()
                     .try_for_each(|journal| journal.restore(&[&affinity(*irq)]))?;
             }
+            if let Some(it) = self.irqs.get_mut(irq).filter(|_| self.kernel.is_polled(irq.0)) {
+                it.obstacle = Some(Refusal::Shared);
+                if let (Some(_), Some(journal)) = (it.steered.take(), &mut self.custody.journal) {
+                    journal.restore(&[&affinity(*irq)])?;
+                }
+            }
             if named.contains(irq) || self.irqs.contains_key(irq) {
                 self.note_irq(*irq).named = named.contains(irq);
             }
@@ -113,6 +119,7 @@ impl Waker {
         if !self.online.contains(cpu) {
             return Ok(Some(Refusal::Offline));
         }
+        it.obstacle = it.obstacle.or(self.kernel.is_polled(irq.0).then_some(Refusal::Shared));
         if it.obstacle.is_some() || it.steered.is_some_and(|(_, at)| now - at < DWELL) {
             return Ok(it.obstacle.or(Some(Refusal::TooSoon)));
         }

@@ -12,7 +12,7 @@ use crate::abi::*;
 use trimtab_machinery::bpf::{self, Pins, Records};
 use trimtab_machinery::feed::{Feed, Partner, Side};
 use trimtab_machinery::mapped::Mapped;
-use trimtab_machinery::{Doing, Result};
+use trimtab_machinery::{Doing, Result, hooks};
 
 #[allow(missing_docs, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod skeleton {
@@ -21,10 +21,13 @@ mod skeleton {
 
 /// Those in the kernel proper.
 const HOOKS: [&str; 4] = ["trimtab_switch", "trimtab_irq_end", "trimtab_irq", "trimtab_waking"];
+/// Without it, an interrupt that a network device shares may be moved.
+const NAPI_HOOK: &str = "trimtab_napi";
 /// Each module with its hooks. One that ends a note comes first, so that none is left standing.
-pub const MODULES: [(&str, [&str; 2]); 3] = [
+pub const MODULES: [(&str, [&str; 2]); 4] = [
     ("ib_core", ["trimtab_cq_run", "trimtab_cq_due"]),
     ("ib_uverbs", ["trimtab_user_end", "trimtab_user"]),
+    ("mlx5_ib", ["trimtab_devx_end", "trimtab_devx"]),
     ("rdma_rxe", ["trimtab_rxe_end", "trimtab_rxe"]),
 ];
 
@@ -80,7 +83,10 @@ impl Kernel {
     }
 
     fn try_load() -> anyhow::Result<Self> {
-        let (mut skel, links) = load(&HOOKS, &[])?;
+        let (mut skel, links) = hooks::with_those_present(&[NAPI_HOOK], |more| {
+            load(&[&HOOKS[..], more].concat(), &[])
+        })?
+        .0;
         let maps = &mut skel.maps;
         Ok(Self {
             _links: links,
@@ -95,6 +101,7 @@ impl Kernel {
                     &mut maps.wake_cpus,
                     &mut maps.wake_rules,
                     &mut maps.wake_irqs,
+                    &mut maps.wake_polled,
                 ],
             ),
             rules: BTreeMap::new(),
@@ -138,6 +145,15 @@ impl Kernel {
         });
         self.rules = rules;
         wanted - self.rules.len()
+    }
+
+    /// Whether a network device is polled after this interrupt.
+    pub fn is_polled(&self, irq: u32) -> bool {
+        self.skel
+            .maps
+            .wake_polled
+            .lookup(irq.as_bytes(), MapFlags::ANY)
+            .is_ok_and(|it| it.is_some())
     }
 
     /// Says whether there was room.

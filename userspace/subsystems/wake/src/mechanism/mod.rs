@@ -78,10 +78,11 @@ fn source_of(queue: u64) -> Source {
 impl Waker {
     /// Loads the BPF program and opens the journal. Nobody is favoured until there is a plan.
     pub fn open(observe: bool) -> Result<Self> {
+        let kernel = Kernel::load()?;
         Ok(Self {
+            modules: Modules::present(&kernel),
             custody: Custody::open(Wake::NAME, observe)?,
-            kernel: Kernel::load()?,
-            modules: Modules::default(),
+            kernel,
             cgroups: Watch::new(Cgroup::root().ok())?,
             named: Vec::new(),
             plan: Plan::default(),

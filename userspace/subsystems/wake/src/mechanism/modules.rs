@@ -29,8 +29,20 @@ fn is_live(module: &str) -> bool {
 }
 
 impl Modules {
+    /// Returns once those that are loaded now have their hooks.
+    pub fn present(kernel: &Kernel) -> Self {
+        let mut modules = Self::default();
+        modules.follow(kernel, true);
+        modules.advance(kernel, false, true);
+        modules
+    }
+
     /// With `look`, it also looks for new ones.
     pub fn follow(&mut self, kernel: &Kernel, look: bool) {
+        self.advance(kernel, look, false);
+    }
+
+    fn advance(&mut self, kernel: &Kernel, look: bool, wait: bool) {
         for ((module, hooks), state) in MODULES.into_iter().zip(&mut self.0) {
             *state = match std::mem::take(state) {
                 State::Absent if look && is_live(module) => {
@@ -46,7 +58,7 @@ impl Modules {
                     let started = trimtab_machinery::crew::spawn("trimtab-hook", work);
                     started.map_or(State::Absent, State::Loading)
                 }
-                State::Loading(thread) if thread.is_finished() => {
+                State::Loading(thread) if wait || thread.is_finished() => {
                     match thread.join().unwrap_or_else(|_| Err(anyhow::anyhow!("a panic"))) {
                         Ok(hooked) => {
                             tracing::info!("wake: watching {module}");
