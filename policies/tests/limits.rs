@@ -63,14 +63,14 @@ fn headroom_sits_above_steady_use_and_answers_within_the_period() {
 #[test]
 fn headroom_grants_ahead_of_growth_and_takes_it_back() {
     let (mut bench, ids) = app::<Headroom, _>([10, 10]);
-    assert_eq!(mib(&bench, ids), [74, 74]);
+    assert_eq!(mib(&bench, ids), [34, 34]);
     // The growth ends just as the host takes a sample, so that the policy has heard of it all.
     bench.run(Span::millis(20));
     bench.load(ids[0]).pinned = Bytes::mib(40);
     bench.run(Span::millis(30));
     assert!(mib(&bench, ids)[0] > 200, "{:?}", mib(&bench, ids));
     bench.run(Span::secs(3));
-    assert!(mib(&bench, ids)[0] <= 40 + 64 + 8);
+    assert!(mib(&bench, ids)[0] <= 40 + 24 + 8);
 }
 
 #[test]
@@ -84,10 +84,10 @@ fn a_stream_gets_only_what_is_free_and_is_the_first_to_give_way() {
     bench.run(Span::secs(1));
     let limits = mib(&bench, ids);
     assert!(limits[0] >= 510 && limits[1] < 200, "{limits:?}");
-    bench.load(grower).pinned = Bytes::mib(400);
+    bench.load(grower).pinned = Bytes::mib(440);
     bench.run(Span::millis(500));
     let limits = mib(&bench, ids);
-    assert!(limits[0] >= 510 && limits[1] < 30 && limits[2] >= 430, "{limits:?}");
+    assert!(limits[0] >= 510 && limits[1] < 30 && limits[2] >= 455, "{limits:?}");
     assert!(limits.iter().sum::<u64>() <= 1000);
 }
 

@@ -119,10 +119,18 @@ impl Quota {
         }
     }
 
-    pub fn notice_idleness(&mut self, now: Time, params: &Params, out: &mut Decisions<Limits>) {
-        if self.asked > params.idle_cpu && now - self.heard > self.period * 3 {
+    /// Says whether it is idle.
+    pub fn notice_idleness(
+        &mut self,
+        now: Time,
+        params: &Params,
+        out: &mut Decisions<Limits>,
+    ) -> bool {
+        let is_idle = now - self.heard > self.period * 3;
+        if is_idle && self.asked > params.idle_cpu {
             self.recent = Default::default();
             self.ask(params.idle_cpu, Reason::Idle, out);
         }
+        is_idle
     }
 }

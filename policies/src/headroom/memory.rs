@@ -69,6 +69,8 @@ pub(super) struct Pool {
     cramped: bool,
     /// Likewise, one that refaults could not have more.
     hungry: bool,
+    /// A member may be growing.
+    surging: bool,
     trim_at: Time,
 }
 
@@ -106,7 +108,7 @@ impl Pool {
         let growth = usage.pinned - holder.mark;
         if growth >= NOTICEABLE {
             holder.surge = holder.surge + growth * SURGE;
-            holder.mark = usage.pinned;
+            (holder.mark, self.surging) = (usage.pinned, true);
         }
         holder.mark = holder.mark.min(usage.pinned);
         holder.allowed = holder.allowed.min(usage.cache() + holder.trimmed.min(usage.refaulted));
@@ -124,10 +126,13 @@ impl Pool {
         if trimming {
             self.trim_at = now + TRIM_INTERVAL;
         }
+        if !std::mem::take(&mut self.surging) && !trimming {
+            return;
+        }
         for (id, holder) in &mut self.holders {
             if holder.is_growing() {
                 holder.surge = holder.surge * SURGE_KEPT_PER_TICK - Bytes::mib(1);
-                self.stale = true;
+                (self.stale, self.surging) = (true, true);
             }
             if trimming && !holder.is_protected(now, params) && (self.cramped || dormant(*id)) {
                 // Refaults may be a backup's second pass, which must not cost anyone warm cache.

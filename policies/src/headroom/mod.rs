@@ -3,9 +3,9 @@
 mod cpu;
 mod memory;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use trimtab_policy::limits::{AppId, Event, Limits, MemberId, Reason};
+use trimtab_policy::limits::{AppId, Event, Limits, Member, MemberId, Reason};
 use trimtab_policy::{Bytes, Cpus, Decisions, Policy, Span, Time, params};
 
 params! {
@@ -30,12 +30,20 @@ pub struct Headroom {
     params: Params,
     members: BTreeMap<MemberId, (AppId, Option<cpu::Quota>)>,
     pools: BTreeMap<AppId, memory::Pool>,
+    /// Those that have yet to be found idle.
+    active: BTreeSet<MemberId>,
     tick_at: Time,
 }
 
 impl Headroom {
     fn hear(&mut self, now: Time, event: &Event, out: &mut Decisions<Limits>) -> Option<()> {
-        let Self { params, members, pools, .. } = self;
+        let Self { params, members, pools, active, .. } = self;
+        if let Event::Member(Member { id, .. })
+        | Event::Period { member: id, .. }
+        | Event::Exhausted(id, _) = *event
+        {
+            active.insert(id);
+        }
         match *event {
             Event::Budget(app, _, memory) => pools.entry(app).or_default().set_budget(memory),
             Event::Member(member) => {
@@ -78,7 +86,8 @@ impl Policy for Headroom {
         "Keeps limits just above use, and raises them within the period and ahead of need.";
 
     fn new(params: Params, _seed: u64) -> Self {
-        Self { params, members: BTreeMap::new(), pools: BTreeMap::new(), tick_at: Time(0) }
+        let (members, pools, active) = Default::default();
+        Self { params, members, pools, active, tick_at: Time(0) }
     }
 
     fn event(&mut self, now: Time, event: &Event, out: &mut Decisions<Limits>) {
@@ -86,12 +95,13 @@ impl Policy for Headroom {
     }
 
     fn decide(&mut self, now: Time, out: &mut Decisions<Limits>) {
-        let Self { params, members, pools, .. } = self;
+        let Self { params, members, pools, active, .. } = self;
         if self.tick_at <= now {
             self.tick_at = now + TICK;
-            for quota in members.values_mut().filter_map(|(_, quota)| quota.as_mut()) {
-                quota.notice_idleness(now, params, out);
-            }
+            active.retain(|id| {
+                let quota = members.get_mut(id).and_then(|(_, quota)| quota.as_mut());
+                quota.is_some_and(|quota| !quota.notice_idleness(now, params, out))
+            });
             let dormant = |id: MemberId| {
                 let quota = members.get(&id).and_then(|(_, quota)| quota.as_ref());
                 quota.is_some_and(|quota| quota.idle_for(now) > params.patience)

@@ -11,8 +11,8 @@ use crate::load::Latency;
 
 const TRIALS: usize = 20;
 /// With no preemption a request waits for the rest of a slice, so half the slice is half the wait.
-const SLOW: &str = "fair preempt=false slice=2ms";
-const TWICE_AS_FAST: &str = "fair preempt=false slice=1ms";
+const SLOW: &str = "fifo slice=1ms";
+const TWICE_AS_FAST: &str = "fifo slice=500us";
 
 pub fn watching() {
     let table = Table::new(
@@ -39,8 +39,8 @@ pub fn trials() {
         &service,
         1,
     );
-    let (daemon, _hog) = (Daemon::start("fair"), batch.spin("--burst-us 1000"));
-    let client = "cache /tmp/redis --redis --rate 1000 --seconds";
+    let (daemon, _hog) = (Daemon::start("fair"), batch.spin(""));
+    let client = "cache /tmp/redis --redis --rate 200 --seconds";
     let [slow, fast] = [SLOW, TWICE_AS_FAST].map(|policy| {
         daemon.swap(policy).ok();
         load::<Latency>(&format!("{client} 4")).p99

@@ -23,10 +23,19 @@ fn trimtab(args: &[&str]) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
+/// But for the defaults that docs/compatibility.md lists, which can be stated as they were.
 #[test]
 fn its_config_reads_the_same() {
-    let normal = trimtab(&["check", "--json", "config.toml"]);
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("config.toml");
+    let config = str::from_utf8(released!("config.toml")).unwrap();
+    let stated = config.replace("[wake]\n", "[wake]\nparams = { budget = 50, period = '100ms' }\n")
+        + "[limits.params]\ncpu_margin = 0.03\nidle_cpu = 0.015\nmemory_margin = '64MiB'\n"
+        + "[shape.params]\ntarget = 96\n";
+    std::fs::write(&path, stated).unwrap();
+    let normal = trimtab(&["check", "--json", path.to_str().unwrap()]);
     assert_kept(&json(released!("config.json")), &json(normal.as_bytes()), "config");
+    trimtab(&["check", "config.toml"]);
 }
 
 #[test]

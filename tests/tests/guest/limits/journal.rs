@@ -16,7 +16,7 @@ const JOURNAL: &str = "/run/trimtab/journal/limits";
 fn the_guardian_restores_for_a_daemon_that_is_stopped_or_killed() {
     let app = App::new(["a", "b"]);
     let [a, b] = &app.members;
-    let daemon = Daemon::with_config(&config(1.0, 512, ""));
+    let mut daemon = Daemon::with_config(&config(1.0, 512, ""));
     wait_until("a guardian to kill", || sh("pkill -KILL -x tt-guardian -r S,R").code == Some(0));
     wait_until("another guardian", || daemon.log().contains("started another"));
     sh("rm -r /run/trimtab/journal").ok();
@@ -35,6 +35,7 @@ fn the_guardian_restores_for_a_daemon_that_is_stopped_or_killed() {
             daemon.process.signal(Signal::CONT);
         }
     }
+    daemon.process.wait();
     wait_until("the guardian to finish", || sh("pgrep -x tt-guardian -r S,R").code == Some(1));
     assert_eq!(sh("trimtab restore --json").json::<Value>()["settings"], 0);
 }

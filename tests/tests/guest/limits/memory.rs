@@ -20,8 +20,10 @@ fn a_backup_never_takes_a_working_set_and_gives_its_cache_up_on_demand() {
     job.allocator("120").allocate().expect("cache makes way");
     assert!(
         db.mib("memory.current") >= 160.0 && db.refaulted_mib() == 0.0,
-        "{}",
-        db.refaulted_mib()
+        "it has {} MiB, and has refaulted {}: {}",
+        db.mib("memory.current"),
+        db.refaulted_mib(),
+        sh("trimtab why shop/db; trimtab status").ok()
     );
     assert_eq!(app.parent.oom_kills(), 0.0);
     daemon.stop();

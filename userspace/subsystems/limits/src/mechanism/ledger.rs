@@ -25,6 +25,8 @@ pub struct Seat {
     pub need: u64,
     /// What it holds, which may be over its limit. CPU is never held.
     pub held: u64,
+    /// The part of that which it is using.
+    pub warm: u64,
     pub wish: u64,
     /// What is left above the floors is split in proportion to this. Zero counts as one.
     pub weight: u64,
@@ -125,11 +127,12 @@ impl Ledger {
         if sum <= spendable {
             return;
         }
-        let rounds: [fn(&Seat) -> u64; 5] = [
+        let rounds: [fn(&Seat) -> u64; 6] = [
             |seat| seat.minimum,
             |seat| seat.need.min(seat.limit.unwrap_or(seat.held)),
             |seat| seat.floor,
             |seat| seat.need,
+            |seat| seat.warm,
             |seat| seat.held,
         ];
         let mut split = Split::new(spendable, self.seats.len());
@@ -283,6 +286,23 @@ mod tests {
         ledger.seat(3).unwrap().ceiling = 200_000;
         ledger.settle(Time(0), |_, _| true);
         assert_eq!(limits(&ledger), [CPU, 700_000, 100_000, 200_000]);
+    }
+
+    #[test]
+    fn a_need_that_the_policy_has_yet_to_hear_of_is_met_from_cold_cache() {
+        let seat = |held, warm, need| Seat {
+            ceiling: u64::MAX,
+            held,
+            warm,
+            need,
+            wish: held,
+            limit: Some(held),
+            ..Seat::default()
+        };
+        let seats = (0..).zip([seat(160, 160, 0), seat(140, 0, 0), seat(100, 100, 130)]).collect();
+        let mut ledger = Ledger { budget: 400, seats, ..Ledger::new(1, 1) };
+        ledger.settle(Time(0), |_, _| true);
+        assert_eq!(limits(&ledger)[..2], [160, 110]);
     }
 
     #[test]

@@ -250,6 +250,7 @@ impl Member {
                 seat.ceiling = configured.min(self.files.memory_max);
                 seat.floor = bounds.memory_floor.unwrap_or_default().0;
                 seat.held = self.usage.total.0;
+                seat.warm = (self.usage.pinned + self.usage.warm).0;
                 let margin = if self.squeezed { SLIVER } else { MARGIN };
                 seat.need =
                     (self.usage.pinned + if self.starving.is_some() { RELIEF } else { margin }).0;

@@ -13,6 +13,8 @@ use crate::abi::tt_traffic;
 /// How much of a stranger's rate stays with each tick, and the rate under which it is forgotten.
 const MEMORY: f64 = 0.9;
 const FORGOTTEN: f64 = 100.0;
+/// A flow that uses this much of its limit is held back by it, unless the limit is this much of the resource.
+const NEARLY: f64 = 0.9;
 
 impl Shaper {
     pub(super) fn measure(&mut self, span: Span, events: &mut Vec<Event>) {
@@ -28,8 +30,9 @@ impl Shaper {
                 let used = stream.meter.note(&stream.flow, amounts(&traffic), span, profile);
                 let waiting = stream.meter.waiting(Span(traffic.waiting_ns), span);
                 stream.dropped += traffic.dropped;
-                if waiting > 0.0 {
-                    stream.meter.note_delay(self.ticked_at, waiting * seconds(span));
+                let allowed = stream.meter.bound(&stream.flow, stream.allowance, profile).0;
+                if used > 0.0 && allowed < NEARLY && stream.meter.achieved()[2] > NEARLY * allowed {
+                    stream.meter.note_delay(self.ticked_at, seconds(span));
                 }
                 stream.tail.age(self.ticked_at);
                 if used > 0.0 || waiting > 0.0 {
@@ -43,8 +46,7 @@ impl Shaper {
                 }
                 let (flow, meter, is_one) =
                     (&stream.flow, &stream.meter, stream.members.len() == 1);
-                let limits =
-                    meter.limits(flow, meter.bound(flow, stream.allowance, profile).0, profile);
+                let limits = meter.limits(flow, allowed, profile);
                 let mut escaped = 0.0;
                 for member in &mut stream.members {
                     let Some(line) = &mut member.io_max else { continue };
