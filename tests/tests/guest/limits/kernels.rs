@@ -85,7 +85,11 @@ fn memory_is_granted_ahead_of_need_and_a_member_that_outgrows_it_all_is_killed()
 
     // The member that is starved is not the one that the kernel is to take first.
     write(&format!("/proc/{}/oom_score_adj", greedy.pid()), "500");
-    b.allocator("60 --small").allocate().expect("the modest member lives");
+    let mut latecomer = b.allocator("60 --small");
+    // While it is shown its allowance it may be through before any limit holds it.
+    wait_until("its start to be over", || b.mib("memory.high") < 90.0);
+    latecomer.allocate().expect("the modest member lives");
+    drop(latecomer);
     assert!(!greedy.wait().success() && modest.exited().is_none());
     assert!(a.allocator("500").allocate().is_none());
     assert_eq!([a.oom_kills(), b.oom_kills()], [2.0, 0.0]);
