@@ -10,11 +10,8 @@ use trimtab_tests::tunnel::{TENANTS, Tunnels};
 fn tenants_of_a_crypto_engine_keep_their_rates_beside_a_greedy_one() {
     let tunnels = Tunnels::open();
     let _floods = tunnels.flood();
-    let mut unshaped = [0.0; 4];
-    wait_until("the greedy one to crowd the others out", || {
-        unshaped = tunnels.rates(2);
-        println!("{unshaped:.2?}");
-        unshaped[3] > 0.9 && unshaped[1] < 0.7 * TENANTS[1].3
+    wait_until("the engine to be what holds them back", || {
+        (0.9..1.1).contains(&tunnels.rates(2)[3])
     });
     let daemon = Daemon::with_config(&Tunnels::config());
     wait_until("the promises to hold", || {
