@@ -6,11 +6,15 @@ pub mod arcus;
 pub mod boost;
 pub mod escra;
 pub mod fixed;
+pub mod hash;
 pub mod headroom;
+pub mod least_loaded;
 pub mod memtier;
 pub mod poll;
 
-use trimtab_policy::{Entry, Patterns, Subsystem, limits::Limits, shape::Shape, wake::Wake};
+use trimtab_policy::{
+    Entry, Patterns, Subsystem, limits::Limits, shape::Shape, steer::Steer, wake::Wake,
+};
 
 /// The limits policies. The first is the default.
 pub const LIMITS: &[Entry<Limits>] =
@@ -21,6 +25,10 @@ pub const WAKE: &[Entry<Wake>] = &[Entry::of::<boost::Boost>(), Entry::of::<poll
 
 /// The shape policies, likewise.
 pub const SHAPE: &[Entry<Shape>] = &[Entry::of::<arcus::Arcus>(), Entry::of::<fixed::Static>()];
+
+/// The steer policies, likewise.
+pub const STEER: &[Entry<Steer>] =
+    &[Entry::of::<least_loaded::LeastLoaded>(), Entry::of::<hash::Hash>()];
 
 /// What takes the policies of any subsystem, as an agent does.
 pub trait Shelf {
@@ -35,6 +43,7 @@ pub fn stock(shelf: &mut impl Shelf) {
     shelf.stock(memtier::CATALOGUE);
     shelf.stock(WAKE);
     shelf.stock(SHAPE);
+    shelf.stock(STEER);
 }
 
 fn everyone() -> Patterns {

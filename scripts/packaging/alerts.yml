@@ -87,6 +87,12 @@ groups:
         annotations:
           summary: "The flow {{ $labels.flow }} on {{ $labels.instance }} keeps falling short of its rate"
           description: "Its resource may have less than its profile says, or the flow too few requests in flight."
+      - alert: TrimtabServiceHasNoBackend
+        expr: increase(trimtab_steer_unserved_total[5m]) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "Connections to {{ $labels.service }} on {{ $labels.instance }} have found no backend"
+          description: "`trimtab status` lists the backends, and says why a cgroup is none."
       - alert: TrimtabAgentLost
         expr: trimtab_link_connected == 0
         for: 2m

@@ -13,6 +13,7 @@ pub mod puppets;
 pub mod released;
 pub mod saboteur;
 pub mod shape;
+pub mod steer;
 pub mod trace;
 pub mod tunnel;
 pub mod wake;

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use trimtab_policy::limits::{self, MemberId, Reason};
 use trimtab_policy::memtier::{self, Batches};
 use trimtab_policy::shape::{self, Allowance, FlowId};
-use trimtab_policy::wake;
 use trimtab_policy::{Bytes, CpuId, Cpus, Decisions, Policy, Span, Time, params};
+use trimtab_policy::{steer, wake};
 
 params! {
     pub struct Params {
@@ -119,6 +119,32 @@ impl Policy for Wake {
             let all = Span::millis(1);
             out.plan(wake::Plan { slice: all, budget: all, period: all, ..Default::default() });
             out.steer(wake::Irq(0), CpuId(0));
+        }
+    }
+}
+
+/// Gives every backend nothing, and then makes each mistake that a plan can have.
+pub struct Steer(steer::Plan);
+
+impl Policy for Steer {
+    type Subsystem = steer::Steer;
+    type Params = ();
+    const NAME: &str = "puppet";
+    const PURPOSE: &str = "Misbehaves, for tests.";
+
+    fn new(_params: (), _seed: u64) -> Self {
+        Self(steer::Plan::default())
+    }
+
+    fn event(&mut self, _now: Time, event: &steer::Event, out: &mut Decisions<steer::Steer>) {
+        if let steer::Event::Backend(service, backend) = *event {
+            self.0.weights.push((backend, 0));
+            out.plan(service, self.0.clone());
+            out.plan(steer::ServiceId(0), self.0.clone());
+            out.plan(
+                service,
+                steer::Plan { weights: vec![(backend, u32::MAX)], ..Default::default() },
+            );
         }
     }
 }

@@ -12,6 +12,7 @@ mod programs;
 mod proof;
 mod requests;
 mod shape;
+mod steer;
 mod switching;
 mod tails;
 mod tiering;
@@ -80,6 +81,8 @@ enum Suite {
     Tails,
     /// Tenants of a crypto engine, in a guest that has one.
     Accelerator,
+    /// Servers that share a port, in a guest with four CPUs in lock step.
+    Steer,
     /// Policies on an agent, behind a bus with Wave's costs.
     Offload,
     /// `ib_send_lat -e` over soft-RoCE, idle and under load, and the hand-off between threads.
@@ -124,6 +127,7 @@ pub fn run(args: &Args) {
             Suite::Pages => tiering::pages(),
             Suite::Cache => tiering::cache(),
             Suite::Tails => tails::run(),
+            Suite::Steer => steer::run(),
             Suite::Accelerator => tails::accelerator(),
             Suite::Store => tiering::store(),
             Suite::Offload => offload::run(),

@@ -123,6 +123,7 @@ fn main() -> std::process::ExitCode {
     catalogue.sched = [catalogue.sched, &[Entry::of::<Puppet>()]].concat().leak();
     catalogue.limits = [catalogue.limits, &[Entry::of::<puppets::Limits>()]].concat().leak();
     catalogue.memtier = [catalogue.memtier, &[Entry::of::<puppets::Memtier>()]].concat().leak();
+    catalogue.steer = [catalogue.steer, &[Entry::of::<puppets::Steer>()]].concat().leak();
     catalogue.wake = [catalogue.wake, &[Entry::of::<puppets::Wake>()]].concat().leak();
     catalogue.shape = [catalogue.shape, &[Entry::of::<puppets::Shape>()]].concat().leak();
     trimtab_tests::saboteur::install();

@@ -56,6 +56,10 @@ boots! {
     DEVICES: [("6.18", MAIN)], [EXACT, QUICK];
     /// For whose a packet is, which is read from the kernel's sockets.
     SENDERS: [("6.18", MAIN), ("6.12", "kernels"), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
+    /// For servers that share a port.
+    STEERING: [("6.18", MAIN)], [EXACT, QUICK];
+    /// For the main job of that, which reads the kernel's sockets.
+    PORTS: [("6.18", MAIN), ("6.12", "kernels"), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
     /// For how flows share what is spare.
     SHARING: [("6.18", "disks")], [EXACT, QUICK];
     /// With a crypto engine that is throttled in real time.
@@ -93,7 +97,8 @@ boots! {
     OTHERS: [("6.16", MAIN), ("newest", MAIN)], [COUNTED, QUICK];
     NO_SCHED_EXT: [("6.12", MAIN)], [COUNTED, QUICK];
     /// Four CPUs that really run at once. Any of them can lose its host CPU for longer than a deadline.
-    RACING: [("6.18", MAIN), ("newest", "kernels")], [QUICK, "--cpus 4"];
+    /// QEMU can then run code that the kernel has just patched away, so `make test` has no such boot.
+    RACING: [("6.18", "soak"), ("newest", "kernels")], [QUICK, "--cpus 4"];
     /// Two sockets of two CPUs, each of which has a whole instruction a nanosecond.
     LOCKSTEP: [("6.18", "lockstep")], ["--lockstep", QUICK, "--cpus 4,sockets=2"];
     LARGE: [("6.18", "topology")], [COUNTED, QUICK, "--cpus 2,maxcpus=512,sockets=256,cores=2"];

@@ -27,6 +27,7 @@ mod released;
 mod rules;
 mod shape;
 mod soak;
+mod steer;
 mod swap;
 mod systemd;
 mod tools;

@@ -13,9 +13,10 @@ fn every_subsystem_loads_its_programs() {
     let _world = (Zram::new(16), NullDisk::new(8), tenant("db"));
     sh("modprobe -a ib_uverbs rdma_rxe").ok();
     let has_sched_ext = std::path::Path::new("/sys/kernel/sched_ext").exists();
-    let sections: [&str; 5] = [
+    let sections: [&str; 6] = [
         &limits::config(1.0, 64, ""),
         &memtier::config("swap", "[wake]"),
+        "[steer]\n",
         NullDisk::STATED,
         &flow("db", NullDisk::PATH, "iops = 100"),
         if has_sched_ext { "[sched]" } else { "" },
@@ -26,7 +27,7 @@ fn every_subsystem_loads_its_programs() {
     let loaded = sh("bpftool -j prog show").json::<Vec<Value>>();
     let has =
         |name: &str| loaded.iter().any(|program| program["name"] == format!("trimtab_{name}"));
-    for name in ["period", "charge", "access", "switch", "cq_run", "user", "rxe", "pace"] {
+    for name in ["period", "charge", "access", "switch", "cq_run", "user", "rxe", "pace", "steer"] {
         assert!(has(name), "{name}");
     }
     assert_eq!(has("enqueue"), has_sched_ext);

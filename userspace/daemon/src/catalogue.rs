@@ -42,6 +42,7 @@ subsystems! {
     memtier: trimtab_subsystem_memtier::Tiering,
     wake: trimtab_subsystem_wake::Waking,
     shape: trimtab_subsystem_shape::Shaping,
+    steer: trimtab_subsystem_steer::Steering,
 }
 
 /// The one that runs when there is no config, and that `--sched` and `scx_trimtab` are about.

@@ -48,6 +48,7 @@ pub mod procfs;
 pub mod qdisc;
 pub mod station;
 pub mod topology;
+pub mod waited;
 mod waits;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

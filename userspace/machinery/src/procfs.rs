@@ -28,35 +28,43 @@ pub struct Socket {
     pub serves: bool,
 }
 
+fn table(process: &Path, kind: &'static str) -> impl Iterator<Item = Socket> + use<> {
+    let file = File::open(process.join("net").join(kind)).into_iter();
+    let lines = file.flat_map(|file| BufReader::new(file).lines().map_while(Result::ok));
+    lines.filter_map(move |line| {
+        let fields: Vec<&str> = line.split_whitespace().collect();
+        let port = u16::from_str_radix(fields.get(1)?.rsplit_once(':')?.1, 16).ok()?;
+        let serves = *fields.get(3)? == if kind.starts_with("tcp") { "0A" } else { "07" };
+        Some(Socket {
+            port,
+            inode: fields.get(9).and_then(|it| it.parse().ok()).unwrap_or(0),
+            serves,
+        })
+    })
+}
+
 /// Those of a process's network namespace.
 pub fn sockets(process: &Path) -> impl Iterator<Item = Socket> {
-    let files = ["tcp", "tcp6", "udp", "udp6"].into_iter();
-    files.flat_map(move |kind| {
-        let file = File::open(process.join("net").join(kind)).into_iter();
-        let lines = file.flat_map(|file| BufReader::new(file).lines().map_while(Result::ok));
-        lines.filter_map(move |line| {
-            let fields: Vec<&str> = line.split_whitespace().collect();
-            let port = u16::from_str_radix(fields.get(1)?.rsplit_once(':')?.1, 16).ok()?;
-            let serves = *fields.get(3)? == if kind.starts_with("tcp") { "0A" } else { "07" };
-            Some(Socket {
-                port,
-                inode: fields.get(9).and_then(|it| it.parse().ok()).unwrap_or(0),
-                serves,
-            })
-        })
+    ["tcp", "tcp6", "udp", "udp6"].into_iter().flat_map(move |kind| table(process, kind))
+}
+
+/// Those of them that listen for TCP. The kernel lists these first, so its connections are not read.
+pub fn listeners(process: &Path) -> impl Iterator<Item = Socket> {
+    ["tcp", "tcp6"]
+        .into_iter()
+        .flat_map(move |kind| table(process, kind).take_while(|it| it.serves))
+}
+
+/// A process's descriptors for sockets, each with the socket's inode.
+pub fn socket_descriptors(process: &Path) -> impl Iterator<Item = (i32, u64)> + use<> {
+    numbered(&process.join("fd")).filter_map(|link| {
+        let target = fs::read_link(&link).ok()?;
+        let inode = target.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?;
+        Some((link.file_name()?.to_str()?.parse().ok()?, inode.parse().ok()?))
     })
 }
 
 /// The sockets for which a process has a descriptor.
 pub fn socket_inodes(process: &Path) -> HashSet<u64> {
-    let inode = |link: PathBuf| {
-        fs::read_link(link)
-            .ok()?
-            .to_str()?
-            .strip_prefix("socket:[")?
-            .strip_suffix(']')?
-            .parse()
-            .ok()
-    };
-    numbered(&process.join("fd")).filter_map(inode).collect()
+    socket_descriptors(process).map(|(_, inode)| inode).collect()
 }

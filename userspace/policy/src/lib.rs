@@ -3,7 +3,8 @@
 //! A policy is a state machine with no I/O: events and the time go in, decisions come out. It
 //! reads no clock and no file, and takes its randomness from a seed. The same code therefore runs
 //! in the daemon, in a process of its own, over a recording and on its subsystem's bench:
-//! [`sched::Bench`], [`limits::Bench`], [`memtier::Bench`], [`wake::Bench`] or [`shape::Bench`].
+//! [`sched::Bench`], [`limits::Bench`], [`memtier::Bench`], [`wake::Bench`], [`shape::Bench`] or
+//! [`steer::Bench`].
 
 #![forbid(unsafe_code)]
 
@@ -29,6 +30,7 @@ mod pattern;
 pub mod sched;
 mod schema;
 pub mod shape;
+pub mod steer;
 mod stepper;
 mod time;
 pub mod wake;

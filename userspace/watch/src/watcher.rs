@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use trimtab_machinery::bpf::{self, Pins, Records};
 use trimtab_machinery::mapped::Mapped;
 use trimtab_machinery::topology::Topology;
-use trimtab_machinery::{Waits, now, probe};
+use trimtab_machinery::{Waits, now, probe, waited};
 use trimtab_policy::{Bytes, Span, Time};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -95,6 +95,16 @@ impl Watcher {
             "watch",
             [&mut maps.watch_cgroups, &mut maps.watch_threads, &mut maps.watch_losses],
         ));
+    }
+
+    /// Lets mechanisms ask how long a cgroup has waited.
+    pub fn share(&self) -> Result<()> {
+        let map = MapHandle::try_from(&self.skel.maps.watch_cgroups)?;
+        let total = move |id: u64| {
+            Span(lookup::<tt_cgroup_waits>(&map, id.as_bytes()).map_or(0, |it| it.waited_ns))
+        };
+        waited::offer(Box::new(total));
+        Ok(())
     }
 
     /// All zero for a cgroup whose tasks have not run.

@@ -1,4 +1,4 @@
-//! All five subsystems on one host, under seeded random faults. `SOAK_SECONDS` is for both tests together.
+//! Every subsystem but steer on one host, under seeded random faults. `SOAK_SECONDS` is for both tests together.
 
 mod faults;
 mod footprint;

@@ -30,6 +30,7 @@ const STARTERS: &[(&str, &str, &str)] = &[
     starter!("memtier"),
     starter!("wake"),
     starter!("shape"),
+    starter!("steer"),
 ];
 
 /// Cargo refuses these for a program, or for a crate that depends on Trimtab's.

@@ -99,6 +99,7 @@ impl State {
             Ok(_) => {}
             Err(cause) => warn!("{cause}"),
         }
+        watcher.iter().try_for_each(Watcher::share)?;
         let timeline = Arc::clone(&recorder.timeline);
         let around = Surroundings {
             mode,

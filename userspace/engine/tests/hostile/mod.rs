@@ -5,7 +5,9 @@ use std::sync::{Arc, Mutex};
 use trimtab_engine::remote::decode;
 use trimtab_link::window::{Bus, Inbox, Line, Producer, Ring};
 use trimtab_policy::sched::{Decision, Sched};
-use trimtab_policy::{CpuId, limits::Limits, memtier::Memtier, shape::Shape, wake::Wake};
+use trimtab_policy::{
+    CpuId, limits::Limits, memtier::Memtier, shape::Shape, steer::Steer, wake::Wake,
+};
 
 const RING: Ring = Ring { head: 0, first: 1, lines: 16 };
 
@@ -48,7 +50,8 @@ pub fn read_answers(mut bytes: &[u8]) -> usize {
                 | decode::<Limits>(&message).is_some()
                 | decode::<Memtier>(&message).is_some()
                 | decode::<Wake>(&message).is_some()
-                | decode::<Shape>(&message).is_some(),
+                | decode::<Shape>(&message).is_some()
+                | decode::<Steer>(&message).is_some(),
         );
     }
     answers
