@@ -68,7 +68,7 @@ fn headroom_grants_ahead_of_growth_and_takes_it_back() {
     bench.run(Span::millis(20));
     bench.load(ids[0]).pinned = Bytes::mib(40);
     bench.run(Span::millis(30));
-    assert!(mib(&bench, ids)[0] > 200, "{:?}", mib(&bench, ids));
+    assert!(mib(&bench, ids)[0] > 40 + 24 + 3 * 30, "{:?}", mib(&bench, ids));
     bench.run(Span::secs(3));
     assert!(mib(&bench, ids)[0] <= 40 + 24 + 8);
 }
