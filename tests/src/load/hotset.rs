@@ -3,6 +3,7 @@
 
 use std::fs::File;
 use std::hint::black_box;
+use std::path::Path;
 
 use rand::{Rng, SeedableRng, rngs::SmallRng, seq::SliceRandom};
 use rustix::mm::{MapFlags, ProtFlags, mlock, mmap, mmap_anonymous};
@@ -59,7 +60,7 @@ pub struct Args {
     pub unadvised: bool,
 }
 
-/// A page is away if it is not mapped from node 0.
+/// A page is away if it is not mapped from the node of the process's CPU.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Report {
     pub hot_away: f64,
@@ -149,7 +150,11 @@ fn share_away(words: &[u64], pages: &[usize]) -> f64 {
         )
     };
     assert_eq!(status, 0);
-    nodes.iter().filter(|node| **node != 0).count() as f64 / pages.len() as f64
+    let cpu = rustix::thread::sched_getcpu();
+    let is_home =
+        |node: &&i32| Path::new(&format!("/sys/devices/system/cpu/cpu{cpu}/node{node}")).exists();
+    let home = *[0, 1].iter().find(is_home).expect("a node");
+    nodes.iter().filter(|node| **node != home).count() as f64 / pages.len() as f64
 }
 
 /// Waits for one of our three signals, which it keeps blocked.

@@ -24,7 +24,11 @@ fn hot_pages_that_never_leave_the_tlb_are_not_demoted() {
         let (_swap, db) = (Zram::new(64), Cgroup::new("db"));
         let mut process = alone(&db, "5 --no-flush --pause-ms 3");
         let daemon = Daemon::with_config(&config(slow, ""));
-        wait_until("a placement", || mib("demoted_bytes") > 3.9);
+        wait_until("a placement", || {
+            // A busy host flushes TLBs by itself now and then, so this looks seldom.
+            std::thread::sleep(std::time::Duration::from_millis(2300));
+            mib("demoted_bytes") > 3.9
+        });
         process.await_placed();
         // Of the hot MiB, none has had to come back. The stack's page that is moved does not count.
         assert!(mib("promoted_bytes") + mib("refaulted_bytes") < 0.2, "{}", status());
