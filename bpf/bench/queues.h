@@ -126,13 +126,15 @@ static void scx_bpf_dsq_insert_vtime(struct task_struct *p, u64 id, u64 slice, u
 	sent.sorted = true;
 }
 
-/* To this CPU's local queue. */
+/* To this CPU's local queue, or to that of the task's own. */
 static bool scx_bpf_dsq_move(struct bpf_iter_scx_dsq *it, struct task_struct *p, u64 id, u64 flags)
 {
-	if (p->queue != it->queue || !bpf_cpumask_test_cpu(this_cpu, p->cpus_ptr))
+	u32 cpu = id == SCX_DSQ_LOCAL ? this_cpu : p->thread_info.cpu;
+
+	if (p->queue != it->queue || !bpf_cpumask_test_cpu(cpu, p->cpus_ptr))
 		return false;
 	unlink_task(p);
-	p->thread_info.cpu = this_cpu;
+	p->thread_info.cpu = cpu;
 	link_after(queue_of(id), queue_of(id)->last, p);
 	return true;
 }

@@ -122,8 +122,18 @@ static __always_inline bool move_task(struct sweep *s, u32 from, u32 pid, u32 ve
 	} else {
 		find_route(p, t, r);
 	}
-	if (r->queue == from)
+	if (r->queue == from) {
+		/*
+		 * The kernel asks nothing of us for a CPU that is going offline, and waits there
+		 * for any task that was stopped while it read under RCU. It still serves the local
+		 * queue.
+		 */
+		if (verdict == RESCUE && r->cpu != s->cpu &&
+		    (p->nr_cpus_allowed == 1 || p->migration_disabled) &&
+		    scx_bpf_dsq_move(&it, p, SCX_DSQ_LOCAL_ON | r->cpu, 0))
+			scx_bpf_kick_cpu(r->cpu, 0);
 		goto out;
+	}
 
 	count_waiting(r->queue, &s->stake, 1);
 	t->lane = r->lane;

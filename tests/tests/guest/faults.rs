@@ -182,6 +182,23 @@ fn cpus_go_offline_and_online_under_load() {
 }
 
 #[test(FAULTS)]
+fn a_cpu_goes_offline_while_its_pinned_tasks_are_stopped_inside_rcu() {
+    let daemon = Daemon::start("fair");
+    // The kernel walks such a path under RCU, which is then most of what these do.
+    let walker =
+        format!("taskset -c 3 sh -c 'while [ -d /{} ]; do :; done'", "tmp/../".repeat(500));
+    let walkers = [(); 4].map(|()| Process::spawn(&walker));
+    walkers.iter().for_each(|it| it.await_cpu_time(0.05));
+    write("/sys/devices/system/cpu/cpu3/online", "0");
+    drop(walkers);
+    daemon.await_status("the scheduler", |status| status["state"] == "attached");
+    let ejections = daemon.count("/ejections");
+    daemon.stop();
+    write("/sys/devices/system/cpu/cpu3/online", "1");
+    assert_eq!(ejections, 0);
+}
+
+#[test(FAULTS)]
 fn sysrq_ejects_us_for_good_and_another_scheduler_is_left_alone() {
     let daemon = Daemon::start("fair");
     write("/proc/sysrq-trigger", "S");
