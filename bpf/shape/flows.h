@@ -2,19 +2,12 @@
 /* The shape program's maps, and which flow a cgroup's traffic is in. */
 #pragma once
 
+#include "../include/maps.h"
+
 #define MAX_DEPTH 32
 #define ROOT_CGROUP 1
 #define NO_SLOT TT_FLOW_SLOTS
 #define TRAIL_BITS 14
-
-#define MAP(name, kind, flags, entries, key_type, value_type)                                      \
-	struct {                                                                                   \
-		__uint(type, kind);                                                                \
-		__uint(map_flags, flags);                                                          \
-		__uint(max_entries, entries);                                                      \
-		__type(key, key_type);                                                             \
-		__type(value, value_type);                                                         \
-	} name SEC(".maps")
 
 MAP(shape_flows, BPF_MAP_TYPE_ARRAY, BPF_F_MMAPABLE, TT_FLOW_SLOTS, u32, struct tt_flow);
 MAP(shape_tails, BPF_MAP_TYPE_ARRAY, BPF_F_MMAPABLE, TT_FLOW_SLOTS, u32, struct tt_tail);

@@ -7,6 +7,7 @@
 #include <bpf/bpf_tracing.h>
 
 #include "abi.h"
+#include "../include/maps.h"
 
 char _license[] SEC("license") = "GPL";
 
@@ -15,14 +16,6 @@ char _license[] SEC("license") = "GPL";
 /* A cost has a backend's rank from this bit up, so that any of a better rank comes first. */
 #define RANK_SHIFT 60
 
-#define MAP(name, kind, flags, entries, key_type, value_type)                                      \
-	struct {                                                                                   \
-		__uint(type, kind);                                                                \
-		__uint(map_flags, flags);                                                          \
-		__uint(max_entries, entries);                                                      \
-		__type(key, key_type);                                                             \
-		__type(value, value_type);                                                         \
-	} name SEC(".maps")
 #define ARRAY(name, entries, value_type)                                                           \
 	MAP(name, BPF_MAP_TYPE_ARRAY, BPF_F_MMAPABLE, entries, u32, value_type)
 
