@@ -36,12 +36,15 @@ fn a_member_that_refaults_while_it_is_shrunk_gets_its_cache_back() {
     let _reader =
         Process::ready(&looper.enter(&format!("trimtab-load reread {}", blank_file("db", 120))));
     sh(&stale.enter(&format!("cat {} >/dev/null", blank_file("archive", 120)))).ok();
-    // Cache fills the budget, so both are tried on less, to make headroom.
     let mut holder = looper.allocator("20");
     holder.allocate().unwrap();
     let daemon = Daemon::with_config(&memory_only(250, ""));
+    wait_until("the unused cache to go", || stale.mib("memory.current") < 110.0);
+    // Only pinned memory can take a working set's room.
+    let mut grower = stale.allocator("130");
+    grower.allocate().unwrap();
     wait_until("the looper to refault", || looper.refaulted_mib() > 0.0);
-    wait_until("the unused cache to go instead", || stale.mib("memory.current") < 110.0);
+    drop(grower);
     wait_until("the refaults to end", || {
         trimtab_tests::guest::rates(1.0, || [looper.refaulted_mib()]) == [0.0]
             && looper.mib("memory.current") >= 140.0
