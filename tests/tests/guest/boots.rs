@@ -39,6 +39,8 @@ macro_rules! boots {
 boots! {
     /// Under random faults. Its CPUs really run at once.
     SOAK: [("6.18", "soak")], ["--cpus 3 --device virtio-rng-pci,max-bytes=256,period=100"];
+    /// With a device that interrupts.
+    TWO: [("6.18", MAIN)], [COUNTED, QUICK, "--cpus 2 --device virtio-rng-pci,max-bytes=64,period=10"];
     /// For bounds in microseconds.
     ONE: [("6.18", MAIN)], [EXACT, QUICK];
     /// For what users get from the kernel's own scheduler.
@@ -46,20 +48,20 @@ boots! {
     /// For classes by rule, which read the kernel's tasks, sockets and registers.
     RULES: [("6.18", MAIN), ("6.12-ext", "lts"), ("6.18-arm64", "arm64"), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
     /// For the watch on waits, which reads the kernel's runqueues.
-    WATCH: [("6.18", MAIN), ("6.12", MAIN), ("6.18-arm64", "arm64"), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
+    WATCH: [("6.18", MAIN), ("6.12", "kernels"), ("6.18-arm64", "arm64"), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
     /// For the commands that are built on it.
     BLAME: [("6.18", MAIN)], [EXACT, QUICK];
-    TRIALS: [("6.18", MAIN)], [COUNTED, QUICK];
+    TRIALS: [("6.18", "trials")], [COUNTED, QUICK];
     /// For limits.
     BUDGETS: [("6.18", MAIN)], [EXACT, QUICK];
     /// For shaping and wake-ups.
-    DEVICES: [("6.18", MAIN)], [EXACT, QUICK];
+    DEVICES: [("6.18", "devices")], [EXACT, QUICK];
     /// For whose a packet is, which is read from the kernel's sockets.
     SENDERS: [("6.18", MAIN), ("6.12", "kernels"), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
     /// For servers that share a port.
     STEERING: [("6.18", MAIN)], [EXACT, QUICK];
     /// For the main job of that, which reads the kernel's sockets.
-    PORTS: [("6.18", MAIN), ("6.12", "kernels"), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
+    PORTS: [("6.18", "kernels"), ("6.12", "kernels"), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
     /// For how flows share what is spare.
     SHARING: [("6.18", "disks")], [EXACT, QUICK];
     /// With a crypto engine that is throttled in real time.
@@ -69,7 +71,7 @@ boots! {
     /// With a second node that has no CPU.
     TIERED: [("6.18", MAIN)], [EXACT, QUICK, SMALL_NODE];
     /// For the kernel's own reclaim.
-    RECLAIM: [("6.18", MAIN), ("6.12", "kernels"), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
+    RECLAIM: [("6.18", "kernels"), ("6.12", "kernels"), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
     /// For whom a budget kills.
     KILLS: [("6.18", MAIN), ("6.12", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
     /// With Node, a JVM and a Go program.
@@ -78,8 +80,6 @@ boots! {
     NODES: [("6.18", "topology")], [COUNTED, QUICK, "--cpus 2,sockets=2 --node 1G,cpus=0 --node 896M,cpus=1 --node 128M"];
     /// As TIERED, for each subsystem's main job.
     KERNELS: [("6.18", MAIN), ("6.18-arm64", "arm64"), ("6.12", "kernels"), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK, SMALL_NODE];
-    /// With a device that interrupts.
-    TWO: [("6.18", MAIN)], [COUNTED, QUICK, "--cpus 2 --device virtio-rng-pci,max-bytes=64,period=10"];
     /// For what the kernels do differently with cgroups.
     CGROUPS: [("6.18", MAIN), ("6.12-ext", "lts"), ("6.16", "kernels"), ("newest", "kernels")], [COUNTED, QUICK, "--cpus 2"];
     FOUR: [("6.18", MAIN)], [COUNTED, QUICK, "--cpus 4"];
