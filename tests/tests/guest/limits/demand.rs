@@ -32,8 +32,11 @@ fn a_contended_budget_follows_cpu_weight_and_the_demand_is_not_clipped() {
 
         let _second = light.spin("");
         heavy.set("cpu.weight", "300");
+        // It must last, since the limits can pass through that ratio on their way to equal parts.
+        let is_split = || (2.5..3.1).contains(&(heavy.cpu_limit() / light.cpu_limit()));
         wait_until("a split by weight", || {
-            (2.5..3.0).contains(&(heavy.cpu_limit() / light.cpu_limit()))
+            let [more, less] = use_of(1.0, [heavy, light]);
+            more > 2.4 * less && is_split()
         });
         let used = use_of(2.0, [heavy, light]);
         assert_near("the heavy one's share", used[0] / (used[0] + used[1]), 0.74, 0.06);
