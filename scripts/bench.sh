@@ -5,7 +5,7 @@
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
 
-[ $# -gt 0 ] || set -- versus4 versus16 versus64 switching latency requests locks predict watching trials memcached daemon curve cores limits answers members limits4 batches pages cache store step offload ring wake wake4 disk link tails accelerator steer inputs cluster
+[ $# -gt 0 ] || set -- versus4 versus16 versus64 switching latency requests locks predict watching trials memcached daemon curve cores limits answers members limits4 batches pages cache store step offload ring wake wake4 disk link tails accelerator steer files calls inputs cluster
 peers=(scx_bpfland scx_lavd scx_cosmos scx_rustland scx_layered)
 # The demo does not make a newcomer wait for the peers to build.
 if [ "$*" = demo ] && [ -z "${PEERS:-}" ]; then
@@ -19,7 +19,7 @@ options=(--memory 4G --timeout 7200)
 while read -r path; do [ -z "$path" ] || options+=(--bin "$path"); done <<<"${paths:-}"
 
 counted=()
-for suite in "$@"; do [[ $suite =~ ^(versus[0-9]+|predict|limits4|wake4|steer|accelerator|trials|cores|step|ring|cluster)$ ]] || counted+=("$suite"); done
+for suite in "$@"; do [[ $suite =~ ^(versus[0-9]+|predict|limits4|wake4|steer|files|calls|accelerator|trials|cores|step|ring|cluster)$ ]] || counted+=("$suite"); done
 out=$RELEASE/bench
 if [ ${#counted[@]} -gt 0 ]; then
 	say "Booting Linux 6.18 on one instruction-counted CPU"
@@ -41,6 +41,14 @@ for suite in predict steer; do
 	say "Booting Linux 6.18 on 4 CPUs in lock step"
 	"$ROOT/scripts/guest.sh" "${options[@]}" --lockstep --servers --cpus 4 --out "$out" -- trimtab-load bench $suite
 done
+if [[ " $* " = *" files "* ]]; then
+	say "Booting Linux 6.18 on 10 CPUs in lock step"
+	"$ROOT/scripts/guest.sh" "${options[@]}" --lockstep --cpus 10 --hub -- trimtab-load bench files
+fi
+if [[ " $* " = *" calls "* ]]; then
+	say "Booting Linux 6.18 on 7 CPUs in lock step"
+	"$ROOT/scripts/guest.sh" "${options[@]}" --lockstep --cpus 7 -- trimtab-load bench calls
+fi
 for suites in "limits answers" wake; do
 	[[ " $* " = *" ${suites% *}4 "* ]] || continue
 	say "Booting Linux 6.18 on 4 CPUs in lock step"

@@ -20,6 +20,7 @@ usage() {
 		  --pstates         gives the CPUs three frequencies, which the kernel's governors choose from
 		  --capacities LIST on arm64, each CPU's capacity, as in 446,446,1024,1024
 		  --crypto          adds a virtio-crypto device that does 1,000 requests or 600 kB a second, in real time
+		  --hub             adds two network cards that are joined to each other, and to nothing else
 		  --device SPEC     adds a QEMU device; repeatable
 		  --qemu ARG        passes one argument to QEMU; repeatable
 		  --append TEXT     adds to the kernel's command line
@@ -28,7 +29,7 @@ usage() {
 		  --out FOLDER      receives what the command leaves in /host/out
 		  --systemd         boots systemd and runs the command as a service
 		  --card            adds a PCI device at 00:05.0 whose other end is an aarch64 guest that runs
-		                    trimtab-agent, and has power while the file /host/card exists
+		                    trimtab-agent and a web server, and has power while /host/card exists
 		  --timeout SECS    has the kernel dump its tasks, prints the console and exits 124 after this long (default 600)
 	TEXT
 }
@@ -46,6 +47,9 @@ while [ $# -gt 0 ]; do
 		extra+=(-device "virtio-crypto-pci,cryptodev=engine")
 		# The kernel would rather use the CPU's own instructions.
 		append+=" module_blacklist=aesni_intel"
+		;;
+	--hub)
+		for port in a b; do extra+=(-netdev "hubport,id=$port,hubid=0" -device "virtio-net-pci,netdev=$port,romfile="); done
 		;;
 	--systemd) systemd=1 ;;
 	--card) card=1 ;;

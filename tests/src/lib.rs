@@ -2,6 +2,7 @@
 #![allow(missing_docs)]
 
 pub mod bench;
+pub mod cards;
 pub mod cgroup;
 pub mod daemon;
 pub mod guest;

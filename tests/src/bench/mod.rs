@@ -1,5 +1,6 @@
 //! Benchmarks. Each suite measures every scheduler in one boot and prints Markdown tables.
 
+pub mod cards;
 mod cores;
 mod daemon;
 mod inputs;
@@ -83,6 +84,10 @@ enum Suite {
     Accelerator,
     /// Servers that share a port, in a guest with four CPUs in lock step.
     Steer,
+    /// Reading an export, in a guest with ten CPUs in lock step and two network cards on a hub.
+    Files,
+    /// gRPC with its front end on the host and on a card, with seven CPUs in lock step.
+    Calls,
     /// Policies on an agent, behind a bus with Wave's costs.
     Offload,
     /// `ib_send_lat -e` over soft-RoCE, idle and under load, and the hand-off between threads.
@@ -128,6 +133,8 @@ pub fn run(args: &Args) {
             Suite::Cache => tiering::cache(),
             Suite::Tails => tails::run(),
             Suite::Steer => steer::run(),
+            Suite::Files => cards::files(),
+            Suite::Calls => cards::calls(),
             Suite::Accelerator => tails::accelerator(),
             Suite::Store => tiering::store(),
             Suite::Offload => offload::run(),

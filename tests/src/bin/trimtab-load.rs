@@ -26,6 +26,9 @@ enum Command {
     Echo { address: SocketAddr },
     Ask { address: SocketAddr, rounds: u32 },
     Flood { address: SocketAddr, bytes: usize, per_second: u64 },
+    Workers(load::calls::Serve),
+    Calls(load::calls::Args),
+    Files,
     Bench(bench::Args),
 }
 
@@ -53,6 +56,9 @@ fn main() {
         Command::Flood { address, bytes, per_second } => {
             load::packets::flood(address, bytes, per_second)
         }
+        Command::Workers(args) => load::calls::serve(&args),
+        Command::Calls(args) => json!(load::calls::run(&args)),
+        Command::Files => bench::cards::serve_over_tcp(),
         Command::Bench(args) => return bench::run(&args),
     };
     println!("{report}");

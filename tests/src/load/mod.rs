@@ -2,6 +2,7 @@
 
 pub mod append;
 pub mod cache;
+pub mod calls;
 pub mod frames;
 pub mod handoff;
 pub mod hotset;

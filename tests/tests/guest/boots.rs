@@ -62,6 +62,10 @@ boots! {
     STEERING: [("6.18", MAIN)], [EXACT, QUICK];
     /// For the main job of that, which reads the kernel's sockets.
     PORTS: [("6.18", "kernels"), ("6.12", "kernels"), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
+    /// For what cards get from the host.
+    CARDS: [("6.18", MAIN), ("6.12", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
+    /// With a stock gRPC client.
+    GRPC: [("6.18", "runtimes")], [EXACT, QUICK, "--servers"];
     /// For how flows share what is spare.
     SHARING: [("6.18", "disks")], [EXACT, QUICK];
     /// With a crypto engine that is throttled in real time.

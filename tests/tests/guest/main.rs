@@ -6,6 +6,7 @@ extern crate trimtab_test_macros;
 
 mod basics;
 mod boots;
+mod cards;
 mod cgroups;
 mod enclaves;
 mod engine;

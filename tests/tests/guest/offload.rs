@@ -1,13 +1,16 @@
 //! Policies on an agent: in the same guest over the model bus, and on an aarch64 guest over PCI.
 
+use std::io::{Read, Write};
+
 use rustix::process::Signal;
+use trimtab_tests::cards::export;
 use trimtab_tests::cgroup::Cgroup;
 use trimtab_tests::daemon::{Daemon, sched};
 use trimtab_tests::guest::{AS_NOBODY, Process, sh, wait_until, write};
 use trimtab_tests::load::spin::Report;
 use trimtab_tests::memtier::Zram;
 use trimtab_tests::offload::{REGION, agent, await_engines, status};
-use trimtab_tests::{limits, memtier};
+use trimtab_tests::{limits, memtier, steer};
 
 use crate::spin;
 
@@ -136,12 +139,28 @@ fn noise_in_the_region_harms_nothing_and_another_version_is_refused() {
 fn an_arm_guest_schedules_limits_and_tiers_this_one_and_can_lose_its_power() {
     write("/host/card", "");
     let (_swap, db, app) = (Zram::new(256), Cgroup::new("db"), limits::App::new(["web"]));
-    let link = "[link]\nregion = 'pci:00:05.0'\ntimeout = '3s'";
+    let link = [
+        "[link]\nregion = 'pci:00:05.0'\ntimeout = '3s'\n[[card]]\nname = 'arm'\n",
+        &export("www", ""),
+        &export("desk", "writable = true"),
+        "[[card.server]]\nservice = 'web'\naddress = '127.0.0.1:80'\n",
+        &steer::config(steer::ADDRESS, ""),
+    ]
+    .concat();
+    sh("head -c 1M /dev/urandom >/srv/www/file").ok();
+    let fetch = || {
+        steer::await_backends(1);
+        let mut socket = std::net::TcpStream::connect(steer::ADDRESS).unwrap();
+        socket.write_all(b"GET /file HTTP/1.0\r\n\r\n").unwrap();
+        let mut reply = Vec::new();
+        socket.read_to_end(&mut reply).unwrap();
+        assert!(reply.ends_with(&std::fs::read("/srv/www/file").unwrap()));
+    };
     // The card is a second emulator, whose clock cannot be counted with this one's.
     let fifo = sched("fifo", &format!("deadline = '1s'\n{link}"));
     let rest = memtier::config("swap", &fifo).replace("'2s'", "'6s'");
     let daemon = Daemon::with_config(&limits::config(0.3, 256, &rest));
-    let show = |what: &str| println!("\n=== {what}\n\n{}", sh("trimtab status").ok());
+    let show = |what: &str| println!("\n=== {what}\n\n{}", sh("trimtab status").out);
     let task = spin("--threads 2 --nap-us 20000");
 
     await_engines("remote");
@@ -150,18 +169,25 @@ fn an_arm_guest_schedules_limits_and_tiers_this_one_and_can_lose_its_power() {
     store.await_placed();
     daemon.await_count("/transactions/committed", 100);
     assert!(status()["link"]["decisions"].as_u64() > Some(100));
-    show("An aarch64 guest decides, across a PCI BAR");
+    fetch();
+    show(
+        "An aarch64 guest decides, across a PCI BAR. Its web server has sent one of the host's files through the host's port",
+    );
 
     sh("rm /host/card").ok();
     await_engines("local");
     daemon.await_count("/transactions/committed", 100);
     limits_follow(&app.members[0]);
-    show("It has lost its power, and the host's own engines have taken over");
+    assert_eq!(sh("cat /srv/desk/note").ok(), "aarch64\n");
+    show(
+        "It has lost its power. The host's own engines have taken over, and the file that it synced is whole",
+    );
 
     write("/host/card", "");
     await_engines("remote");
     daemon.swap("shinjuku").ok();
     await_engines("remote");
+    fetch();
     show("It has booted again and taken control back, and the scheduling policy has been swapped");
     store.verify();
     assert!(task.finish::<Report>().longest_gap_ms < 5000.0);

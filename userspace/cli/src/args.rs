@@ -137,6 +137,14 @@ pub enum Command {
     /// Undo a journal when the daemon on standard input dies or hangs; the daemon starts this
     #[command(hide = true)]
     Guard { journal: PathBuf, owner: u64 },
+    /// Serve a folder over 9P on standard input, and reach nothing else; the daemon starts this
+    #[command(hide = true)]
+    Export {
+        folder: PathBuf,
+        user: String,
+        #[arg(long)]
+        writable: bool,
+    },
     /// Be the bench's machine on standard input and output; `predict` starts this
     #[command(hide = true)]
     Machine,

@@ -6,7 +6,7 @@ use serde_json::Value;
 use trimtab_subsystem::control::Change;
 
 /// What tells one section of a list from the others.
-const NAMES: [&str; 4] = ["name", "cgroup", "device", "interface"];
+const NAMES: [&str; 6] = ["name", "cgroup", "device", "interface", "address", "listen"];
 
 fn flatten(key: String, value: &Value, into: &mut BTreeMap<String, Value>) {
     match value {

@@ -94,6 +94,7 @@ type Sections = Vec<(&'static str, Box<dyn Part>)>;
 pub struct Config {
     sections: Sections,
     pub(crate) link: Option<link_config::Config>,
+    pub(crate) cards: Vec<trimtab_cards::Config>,
     pub(crate) metrics: Option<Metrics>,
     pub(crate) trace: Option<Trace>,
 }
@@ -106,6 +107,9 @@ impl Serialize for Config {
             .iter()
             .try_for_each(|(name, part)| map.serialize_entry(name, part.value()))?;
         self.link.iter().try_for_each(|link| map.serialize_entry("link", link))?;
+        if !self.cards.is_empty() {
+            map.serialize_entry("card", &self.cards)?;
+        }
         self.metrics.iter().try_for_each(|metrics| map.serialize_entry("metrics", metrics))?;
         self.trace.iter().try_for_each(|trace| map.serialize_entry("trace", trace))?;
         map.end()
@@ -150,8 +154,9 @@ impl Config {
             );
             return Err(Mistake::at(&version, cause));
         }
-        document
-            .expect_only(&[&["version"], SUBSYSTEMS, &["link", "metrics", "trace"]].concat())?;
+        document.expect_only(
+            &[&["version"], SUBSYSTEMS, &["link", "card", "metrics", "trace"]].concat(),
+        )?;
         if schedule {
             document.ensure(DEFAULT);
         }
@@ -159,6 +164,7 @@ impl Config {
         Ok(Self {
             sections: catalogue.each(checker).sections?,
             link: document.take("link")?.map(link_config::Written::check).transpose()?,
+            cards: trimtab_cards::check(document.take("card")?.unwrap_or_default(), folder)?,
             metrics: document.take("metrics")?,
             trace: document
                 .take::<WrittenTrace>("trace")?
@@ -208,7 +214,7 @@ impl Config {
 
     /// A warning, if it turns no subsystem on.
     pub fn idleness(&self) -> Option<&'static str> {
-        self.sections.is_empty().then_some("the config names no subsystem, so nothing runs but the watch on waits; add a [sched] section")
+        (self.sections.is_empty() && self.cards.is_empty()).then_some("the config names no subsystem, so nothing runs but the watch on waits; add a [sched] section")
     }
 
     /// That warning, and those of its sections.

@@ -45,6 +45,7 @@ use lock::Lock;
 pub use lock::{remove_leftovers, restore};
 use state::{State, tell_systemd};
 pub use status::Status;
+pub use trimtab_cards::serve_export;
 
 /// Dropping it leaves the host as it was found.
 pub struct Daemon {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use trimtab_engine::Driver;
 use trimtab_engine::remote::{Offloaded, Whereabouts};
-use trimtab_link::window::{Relay, Standing};
+use trimtab_link::window::{Relay, Spec, Standing};
 use trimtab_machinery::local_agent;
 use trimtab_policy::Subsystem;
 use trimtab_subsystem::choice::Choice;
@@ -44,6 +44,10 @@ impl Offload {
     pub fn invite(&self) {
         local_agent::expect_at(self.config().and_then(|config| config.region.file()));
         self.0.iter().for_each(|(_, relay)| relay.invite());
+    }
+
+    pub fn relay(&self) -> Option<(Spec, Arc<Relay>)> {
+        self.0.as_ref().map(|(config, relay)| (config.region.clone(), Arc::clone(relay)))
     }
 
     pub fn config(&self) -> Option<&Config> {

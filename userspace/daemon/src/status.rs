@@ -7,6 +7,7 @@ use serde::de::Error as _;
 use serde::ser::SerializeMap;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
+use trimtab_cards::CardsStatus;
 use trimtab_policy::Span;
 use trimtab_subsystem::report::{Pane, Report};
 use trimtab_subsystem::samples::{Sample, Samples};
@@ -17,6 +18,7 @@ use crate::cgroup_status::{self, CgroupStatus};
 use crate::link_status::LinkStatus;
 
 const LINK: &str = "link";
+const CARDS: &str = "cards";
 
 /// A [`Report`] of any type.
 trait Part: Any + Send + erased_serde::Serialize {
@@ -62,7 +64,7 @@ pub struct Status {
     pub warnings: Vec<String>,
     pub(crate) cgroups: Vec<CgroupStatus>,
     health: BTreeMap<String, Health>,
-    /// The link, if there is one, and then the subsystems.
+    /// The link and the cards, if there are any, and then the subsystems.
     parts: Vec<(&'static str, Box<dyn Part>)>,
 }
 
@@ -78,6 +80,10 @@ impl Status {
 
     pub(crate) fn add_link(&mut self, link: LinkStatus) {
         self.add(LINK, link);
+    }
+
+    pub(crate) fn add_cards(&mut self, cards: CardsStatus) {
+        self.add(CARDS, cards);
     }
 
     pub(crate) fn link_mut(&mut self) -> Option<&mut LinkStatus> {
@@ -181,6 +187,7 @@ impl<'de> Deserialize<'de> for Status {
         reader.field("cgroups", |status, cgroups| status.cgroups = cgroups);
         reader.field("mechanisms", |status, health| status.health = health);
         reader.field(LINK, Self::add_link);
+        reader.field(CARDS, Self::add_cards);
         Catalogue::BUILT_IN.each(reader).status.map_err(D::Error::custom)
     }
 }

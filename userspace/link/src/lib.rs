@@ -7,6 +7,7 @@
 
 pub mod codec;
 pub mod frame;
+pub mod services;
 pub mod stream;
 pub mod window;
 

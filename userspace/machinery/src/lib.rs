@@ -46,6 +46,7 @@ pub mod mapped;
 pub mod probe;
 pub mod procfs;
 pub mod qdisc;
+pub mod stand_ins;
 pub mod station;
 pub mod topology;
 pub mod waited;

@@ -1,6 +1,7 @@
 //! What a section of the config is checked with. A mistake is reported with its line, its cause and
 //! the nearest valid spelling.
 
+use std::net::SocketAddr;
 use std::ops::{Range, RangeInclusive};
 use std::path::Path;
 
@@ -60,6 +61,16 @@ pub fn number<'de, T: DeserializeOwned, D: Deserializer<'de>>(
     let number =
         Param::parse("", written.get_ref()).map_err(|error| D::Error::custom(error.cause))?;
     Ok(Some(Spanned::new(written.span(), number)))
+}
+
+/// An IP address with a port.
+pub fn address(written: &Spanned<Value>) -> Result<SocketAddr, Mistake> {
+    const FORMS: &str = r#""0.0.0.0:8080", "192.0.2.1:8080" or "[::]:8080""#;
+    let address = written.get_ref().as_str().and_then(|it| it.trim().parse().ok());
+    let address = address.filter(|it: &SocketAddr| it.port() != 0).ok_or_else(|| {
+        Mistake::at(written, format!("give an address and a port from 1 to 65535, as in {FORMS}"))
+    })?;
+    Ok(SocketAddr::new(address.ip().to_canonical(), address.port()))
 }
 
 /// A name goes into commands, logs and metrics.

@@ -111,6 +111,9 @@ pub fn run(matches: &ArgMatches, catalogue: Catalogue) -> Result<()> {
             trimtab_machinery::journal::guard(&journal, owner);
             Ok(())
         }
+        Command::Export { folder, user, writable } => {
+            trimtab_daemon::serve_export(&folder, &user, writable)
+        }
         Command::Generate { folder } => generate(&folder),
     }
 }

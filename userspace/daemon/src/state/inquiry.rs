@@ -93,6 +93,7 @@ impl State {
         }
         let mut preview = Preview::default();
         let mut present = json!({ "link": self.offload.config(), "metrics": self.metrics_config, "trace": self.recorder.config() });
+        present["card"] = json!(Some(self.cards.config()).filter(|cards| !cards.is_empty()));
         for service in &mut self.services {
             present[service.name()] = service.foresee(&config, &mut preview)?;
         }

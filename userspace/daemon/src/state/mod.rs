@@ -9,6 +9,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use sd_notify::NotifyState;
 use tracing::{error, info, warn};
+use trimtab_cards::Cards;
 use trimtab_link::window::CHANNELS;
 use trimtab_machinery::{journal, now};
 use trimtab_policy::{Pattern, Time, did_you_mean};
@@ -38,6 +39,7 @@ pub struct State {
     /// For each, why the host cannot run it although the config names it.
     lacks: Vec<Option<String>>,
     offload: Offload,
+    cards: Cards,
     source: Source,
     catalogue: Catalogue,
     desk: Desk<Self>,
@@ -91,6 +93,8 @@ impl State {
     ) -> Result<Self> {
         let (told, alarmed) = (desk.clone(), desk.clone());
         let offload = Offload::open(config.link.as_ref(), move || told.post(Self::relocate))?;
+        let told = desk.clone();
+        let cards = Cards::new(offload.relay(), move || told.post(|state| state.cards.follow()));
         let alarm = Arc::new(move || alarmed.post(|_| {}));
         let (mut watcher, recorder) =
             (Watcher::start().map_err(|cause| format!("{cause:#}")), Recorder::new());
@@ -118,6 +122,7 @@ impl State {
             stopping,
             lacks,
             offload,
+            cards,
             source,
             catalogue,
             desk,
@@ -161,8 +166,11 @@ impl State {
         SUBSYSTEMS.iter().zip(&self.lacks).filter_map(describe).collect()
     }
 
-    /// Checks a config against this host, changing nothing. Returns what the host lacks.
-    fn prepare(&mut self, config: &mut Config) -> Result<Vec<Option<String>>> {
+    /// Checks a config against this host, changing nothing. Returns what the host lacks, and the cards.
+    fn prepare(
+        &mut self,
+        config: &mut Config,
+    ) -> Result<(Vec<Option<String>>, trimtab_cards::Prepared)> {
         anyhow::ensure!(
             config.link.as_ref() == self.offload.config(),
             "[link] cannot change while Trimtab runs; restart it"
@@ -171,7 +179,10 @@ impl State {
             watching(&mut self.watcher).context("[trace] cannot work")?;
         }
         let lacks = self.screen(config)?;
-        self.services.iter_mut().try_for_each(|service| service.prepare(config)).map(|()| lacks)
+        self.services.iter_mut().try_for_each(|service| service.prepare(config))?;
+        // An observer gives nobody anything.
+        let cards = if self.mode == Mode::Observe { &[] } else { &config.cards[..] };
+        Ok((lacks, self.cards.prepare(cards)?))
     }
 
     fn configure(&mut self, mut config: Config) -> Result<()> {
@@ -179,16 +190,16 @@ impl State {
         let status = move || desk.call(|daemon| Ok(daemon.status()));
         let wanted = config.metrics.as_ref().map(|metrics| metrics.listen);
         let moved = wanted != self.metrics.as_ref().map(|endpoint| endpoint.address);
-        let open = |lacks| {
+        let open = |prepared| {
             Ok((
-                lacks,
+                prepared,
                 wanted
                     .filter(|_| moved)
                     .map(|address| Endpoint::open(address, status))
                     .transpose()?,
             ))
         };
-        let (lacks, endpoint) = (self.prepare(&mut config).and_then(open))
+        let ((lacks, cards), endpoint) = (self.prepare(&mut config).and_then(open))
             .inspect_err(|_| self.services.iter_mut().for_each(|service| service.abandon()))?;
 
         self.lacks = lacks;
@@ -207,6 +218,7 @@ impl State {
             applied = applied.and(result);
         }
         self.take_back(unsettled);
+        self.cards.apply(cards);
         applied?;
         if moved {
             self.metrics = endpoint;
@@ -257,6 +269,7 @@ impl State {
     }
 
     fn relocate(&mut self) {
+        self.cards.follow();
         for cause in self.services.iter_mut().filter_map(|service| service.relocate().err()) {
             error!("link: cannot move a policy: {}", plain(&format!("{cause:#}")));
         }
@@ -276,6 +289,10 @@ impl State {
     pub fn status(&mut self) -> Status {
         let mut status = Status::new(self.failures());
         self.offload.report(&mut status);
+        if let Some(cards) = self.cards.status() {
+            status.failures.extend(cards.failures());
+            status.add_cards(cards);
+        }
         self.services.iter_mut().for_each(|service| service.report(&mut status));
         status.warnings.extend(
             self.watcher.as_ref().err().cloned().into_iter().chain(self.recorder.failure()),

@@ -10,6 +10,7 @@ use super::layout::{
 };
 use super::mailbox::{Arrival, Inbox, Outbox};
 use super::nonce;
+use super::streams::Plug;
 use crate::frame::MAX_BODY;
 
 type Shared = Arc<dyn Bus>;
@@ -23,6 +24,9 @@ const LONGEST_NAP: Duration = Duration::from_millis(1);
 pub trait Desk {
     /// This must not wait: other engines' requests are behind it.
     fn request(&mut self, channel: usize, request: &[u8], reply: Reply);
+
+    /// Is offered the session's streams, once. A desk that starts them keeps their pump.
+    fn plug(&mut self, _plug: Plug) {}
 }
 
 struct Answers {
@@ -72,14 +76,15 @@ struct Session<D> {
 }
 
 impl<D: Desk> Session<D> {
-    fn new(bus: &Shared, host: &Hello, desk: D) -> Self {
-        let id = host.session;
+    fn new(bus: &Shared, host: &Hello, mut desk: D) -> Self {
+        let (id, woken) = (host.session, host.wakes(bus));
+        desk.plug(Plug { bus: Arc::clone(bus), session: id, is_host: false, woken });
         let outbox = |channel| {
             Outbox::new(Arc::clone(bus), layout::replies(channel), layout::host_bell(channel), id)
         };
         Self {
             id,
-            woken: host.wakes(bus),
+            woken,
             lanes: [URGENT, BULK].map(|ring| Inbox::new(Arc::clone(bus), ring, id, MAX_BODY)),
             answers: Arc::new(Answers {
                 outboxes: std::array::from_fn(outbox),

@@ -6,6 +6,14 @@ use std::time::Duration;
 /// Seven words of payload, and the validity word.
 pub type Line = [u64; 8];
 
+/// A line that is all payload.
+pub type RawLine = [u8; 64];
+
+#[inline]
+pub fn to_words(line: &RawLine) -> Line {
+    std::array::from_fn(|index| u64::from_le_bytes(line.as_chunks().0[index]))
+}
+
 /// How a side can be woken.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Doorbell {
@@ -25,6 +33,17 @@ pub trait Bus: Send + Sync {
     fn write(&self, line: usize, words: &Line);
     /// Sends the writes so far on their way.
     fn flush(&self);
+
+    /// Reads lines that follow one another.
+    fn read_run(&self, first: usize, lines: &mut [RawLine]) {
+        for (line, bytes) in (first..).zip(lines) {
+            bytes.copy_from_slice(self.read(line).map(u64::to_le_bytes).as_flattened());
+        }
+    }
+    /// Writes such lines.
+    fn write_run(&self, first: usize, lines: &[RawLine]) {
+        (first..).zip(lines).for_each(|(line, bytes)| self.write(line, &to_words(bytes)));
+    }
 
     /// What [`Self::wait`] waits for.
     fn doorbell(&self) -> Doorbell {
@@ -53,6 +72,14 @@ impl<B: Bus + ?Sized> Bus for Arc<B> {
 
     fn flush(&self) {
         B::flush(self);
+    }
+
+    fn read_run(&self, first: usize, lines: &mut [RawLine]) {
+        B::read_run(self, first, lines);
+    }
+
+    fn write_run(&self, first: usize, lines: &[RawLine]) {
+        B::write_run(self, first, lines);
     }
 
     fn doorbell(&self) -> Doorbell {

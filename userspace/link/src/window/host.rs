@@ -12,7 +12,8 @@ use super::layout::{
     self, AGENT_BEAT, AGENT_BELL, AGENT_HELLO, BULK, CHANNELS, Greeting, HOST_HELLO, Hello, URGENT,
 };
 use super::mailbox::{Arrival, Inbox, Outbox};
-use super::{lock, nonce};
+use super::streams::{Plug, Porter, Pump, Streams};
+use super::{Garbled, lock, nonce};
 
 type Shared = Arc<dyn Bus>;
 
@@ -90,6 +91,7 @@ pub struct Session {
     counts: [AtomicU64; 4],
     /// Why it is over, and whether that is the agent's fault and not merely its absence.
     end: OnceLock<(String, bool)>,
+    pump: Mutex<Option<Pump>>,
 }
 
 impl Session {
@@ -108,6 +110,7 @@ impl Session {
             claims: Arc::clone(claims),
             counts: Default::default(),
             end: OnceLock::new(),
+            pump: Mutex::new(None),
         }
     }
 
@@ -119,6 +122,19 @@ impl Session {
     /// Ends it for something that the agent has done. The next is offered after a pause.
     pub fn distrust(&self, cause: &str) -> Lost {
         Lost::Agent(self.end.get_or_init(|| (cause.to_owned(), true)).0.clone())
+    }
+
+    /// Its streams, which the first call starts. They end with it.
+    pub fn streams<P: Porter>(&self, porter: impl FnOnce() -> P) -> std::io::Result<Streams> {
+        let (bus, session, woken) = (Arc::clone(&self.bus), self.id, self.woken);
+        match &mut *lock(&self.pump) {
+            _ if !self.is_open() => Err(std::io::Error::other("the agent is lost")),
+            Some(pump) => Ok(pump.streams()),
+            none => {
+                let pump = Plug { bus, session, is_host: true, woken }.start(porter())?;
+                Ok(none.insert(pump).streams())
+            }
+        }
     }
 
     /// Counts what a step carried.
@@ -267,6 +283,7 @@ impl Watch {
     fn withdraw(&mut self, cause: &str) {
         let Some(session) = self.offered.take() else { return };
         let (cause, at_fault) = session.end.get_or_init(|| (cause.to_owned(), false));
+        drop(lock(&session.pump).take());
         let mut state = lock(&self.state);
         if state.session.take().is_some() {
             let flapping = self
@@ -292,6 +309,9 @@ impl Watch {
             _ => None,
         };
         if let Some(session) = self.offered.clone() {
+            if lock(&session.pump).as_ref().is_some_and(Pump::is_garbled) {
+                session.distrust(&Garbled.to_string());
+            }
             let line = self.bus.read(AGENT_BEAT);
             let beats =
                 unseal(&line, session.id, AGENT_BEAT as u64).is_some() && line[0] != self.beat.0;

@@ -1,5 +1,6 @@
 //! Where things are in the region, in lines, and how the two sides introduce themselves.
 
+use super::area::Area;
 use super::bus::{Bus, Doorbell, Line, seal, unseal};
 use super::ring::Ring;
 
@@ -19,6 +20,10 @@ pub const AGENT_BELL: usize = 3;
 /// From the host. The first never waits behind the second.
 pub const URGENT: Ring = Ring { head: 4, first: 2048, lines: 2048 };
 pub const BULK: Ring = Ring { head: 5, first: 4096, lines: 4096 };
+
+/// The streams'. An agent or a host that has none leaves these lines alone.
+pub const TO_CARD: Area = Area { head: 6, bell: 8, first: 64, lines: 1600 };
+pub const TO_HOST: Area = Area { head: 7, bell: 9, first: 1664, lines: 384 };
 
 /// From the agent. Each engine has its own, so that a host thread reads only its own answers.
 pub const fn replies(channel: usize) -> Ring {

@@ -5,6 +5,7 @@
 //! believes what it reads.
 
 mod agent;
+mod area;
 mod bus;
 mod host;
 mod layout;
@@ -13,9 +14,10 @@ mod mapped;
 mod model;
 mod ring;
 mod spec;
+mod streams;
 
 pub use agent::{Desk, Farewell, Reply, attend};
-pub use bus::{Bus, Doorbell, Line};
+pub use bus::{Bus, Doorbell, Line, RawLine};
 pub use host::{Lost, Relay, Session, Standing, Traffic};
 pub use layout::{CHANNELS, REGION_BYTES, VERSION};
 pub use mailbox::{Inbox, Outbox};
@@ -23,6 +25,7 @@ pub use mapped::Mapped;
 pub use model::Model;
 pub use ring::{Consumer, Garbled, Producer, Reservation, Ring};
 pub use spec::Spec;
+pub use streams::{MAX_STREAMS, Plug, Porter, Pump, Streams, Tally};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -4,7 +4,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use super::bus::{Bus, Doorbell, Line};
+use super::bus::{Bus, Doorbell, Line, RawLine, to_words};
 use super::lock;
 
 /// What the Wave paper measured for a host's MMIO.
@@ -84,6 +84,19 @@ impl<B: Bus> Bus for Model<B> {
         self.writes.fetch_add(1, Relaxed);
         lock(&self.in_flight).writes.push((line, *words, u8::MAX));
         charge(began, WRITE);
+    }
+
+    /// One line of a run is held like any other write, which is enough to make the whole of it late.
+    fn write_run(&self, first: usize, lines: &[RawLine]) {
+        let (began, mut in_flight) = (Instant::now(), lock(&self.in_flight));
+        let late = in_flight.random.usize(..lines.len().max(1));
+        let Some((bytes, after)) = lines[late..].split_first() else { return };
+        in_flight.writes.push((first + late, to_words(bytes), u8::MAX));
+        drop(in_flight);
+        self.writes.fetch_add(lines.len() as u64, Relaxed);
+        self.inner.write_run(first, &lines[..late]);
+        self.inner.write_run(first + late + 1, after);
+        charge(began, WRITE * lines.len() as u32);
     }
 
     fn flush(&self) {

@@ -4,7 +4,7 @@
 //! consumer's head crosses once in a quarter of the ring, and the producer reads it only when its own
 //! copy says that the ring is full.
 
-use super::bus::{Bus, Line, seal, unseal};
+use super::bus::{Bus, seal, to_words, unseal};
 
 /// The bytes that a line carries.
 pub const PAYLOAD: usize = 56;
@@ -92,8 +92,7 @@ impl<B: Bus> Producer<B> {
             let (part, mut bytes) =
                 (entry.split_off(..entry.len().min(PAYLOAD)).unwrap_or_default(), [0; 64]);
             bytes[..part.len()].copy_from_slice(part);
-            let words: Line =
-                std::array::from_fn(|index| u64::from_le_bytes(bytes.as_chunks().0[index]));
+            let words = to_words(&bytes);
             let tag = part.len() as u8
                 | if position == start { FIRST } else { 0 }
                 | if entry.is_empty() { 0 } else { MORE };

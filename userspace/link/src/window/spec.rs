@@ -119,6 +119,14 @@ impl Spec {
         }
     }
 
+    /// Whether both name one region, in whatever words.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        match (&self.1, &other.1) {
+            (Backing::Pci(ours), Backing::Pci(theirs)) => ours.address == theirs.address,
+            _ => self.file() == other.file(),
+        }
+    }
+
     /// Maps it. A file that is missing is made.
     pub fn open(&self) -> io::Result<Arc<dyn Bus>> {
         let opened: io::Result<Arc<dyn Bus>> = match &self.1 {

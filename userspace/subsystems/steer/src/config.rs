@@ -9,7 +9,7 @@ use trimtab_policy::steer::Steer;
 use trimtab_policy::{Entry, Patterns};
 use trimtab_subsystem::Section;
 use trimtab_subsystem::choice::{Choice, WrittenParams};
-use trimtab_subsystem::config::{Mistake, check_name, number, within};
+use trimtab_subsystem::config::{Mistake, address, check_name, number, within};
 
 use crate::abi::TT_MAX_SERVICES;
 
@@ -66,15 +66,7 @@ struct WrittenService {
 impl WrittenService {
     fn check(self, earlier: &[Spec]) -> Result<Spec, Mistake> {
         check_name(&self.name, "a service")?;
-        let address = self.listen.get_ref().as_str().and_then(|it| it.trim().parse().ok());
-        let listen = address.filter(|it: &SocketAddr| it.port() != 0).ok_or_else(|| {
-            let forms = r#""0.0.0.0:8080", "192.0.2.1:8080" or "[::]:8080""#;
-            Mistake::at(
-                &self.listen,
-                format!("give an address and a port from 1 to 65535, as in {forms}"),
-            )
-        })?;
-        let listen = SocketAddr::new(listen.ip().to_canonical(), listen.port());
+        let listen = address(&self.listen)?;
         if earlier.len() == TT_MAX_SERVICES as usize {
             return Err(Mistake::at(
                 &self.name,

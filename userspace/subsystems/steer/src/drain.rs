@@ -16,7 +16,7 @@ const POLL: Duration = Duration::from_millis(100);
 pub enum Command {
     /// Give a steered server no new connection until it restarts, and wait for its open ones to end
     Drain {
-        /// The server's cgroup, or one above it
+        /// The server's cgroup, or one above it, or card:NAME for the servers on a card
         cgroup: String,
         /// How long to wait. It stays drained afterwards
         #[arg(long, default_value = "30s")]

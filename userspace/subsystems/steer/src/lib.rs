@@ -19,7 +19,7 @@ use trimtab_subsystem::report::PolicyStatus;
 use trimtab_subsystem::{Home, Mode, Policies, control};
 
 use config::{Config, Written};
-use mechanism::Steerer;
+use mechanism::{CARD, Owner, Steerer};
 use report::SteerStatus;
 
 fn ptrace() -> probe::Verdict {
@@ -99,9 +99,13 @@ impl Home for Steering {
 
     fn answer(station: &Self::Mechanism, request: drain::Request) -> Result<String> {
         let drain::Request::Drain { cgroup, drained } = request;
-        let (cgroup, mut progress) = (control::find(&cgroup)?, None);
+        let owner = match cgroup.strip_prefix(CARD) {
+            Some(card) => Owner::Card(card.to_owned()),
+            None => Owner::Cgroup(control::find(&cgroup)?),
+        };
+        let mut progress = None;
         station.change(|steerer| {
-            progress = Some(steerer.drain(&cgroup, drained)?);
+            progress = Some(steerer.drain(&owner, drained)?);
             Ok::<_, trimtab_machinery::Error>(false)
         })?;
         Ok(serde_json::to_string(&progress)?)

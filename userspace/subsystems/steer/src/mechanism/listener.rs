@@ -16,6 +16,8 @@ pub struct Listener {
     pub reach: Reach,
     pub drained: bool,
     pub stalled: bool,
+    /// It stands for a server on a card, and that has stopped accepting.
+    pub stalled_beyond: bool,
     pub open: u64,
     pub queued: u64,
     accepted: i64,
@@ -32,6 +34,7 @@ impl Listener {
             reach,
             drained,
             stalled,
+            stalled_beyond: false,
             open,
             queued,
             accepted: i64::MIN,
@@ -48,7 +51,7 @@ impl Listener {
         self.accepted = self.accepted.max(accepted);
         (self.open, self.queued) =
             (counts.opened.saturating_sub(counts.closed).max(queued), queued);
-        self.stalled = now - self.kept_up_at >= STALL;
+        self.stalled = self.stalled_beyond || now - self.kept_up_at >= STALL;
     }
 }
 

@@ -14,7 +14,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use trimtab_machinery::cgroups::{Cgroup, Watch};
 use trimtab_machinery::station::Mechanism;
-use trimtab_machinery::{Error, Result, now};
+use trimtab_machinery::{Error, Result, now, stand_ins};
 use trimtab_policy::steer::{Decision, Event, Load, Plan, Refusal, ServiceId, Steer};
 use trimtab_policy::{Span, Time};
 
@@ -23,6 +23,7 @@ use crate::config::Spec;
 use kernel::Kernel;
 use listener::{Listener, Meter};
 use service::Service;
+pub use service::{CARD, Owner};
 pub use sockets::require_port;
 pub use stats::{BackendStats, Progress, ServiceStats, State, SteerStats};
 
@@ -48,7 +49,7 @@ pub struct Steerer {
     /// The services whose plans are an earlier policy's, and go unless the new one's first step has others.
     inherited: HashSet<ServiceId>,
     refused: BTreeMap<Refusal, u64>,
-    /// BPF's count of changes among listeners, as of the last roll.
+    /// The count of changes among listeners, as of the last roll.
     changes: u64,
     /// The next roll is due at the first time, and may not come before the second.
     roll_at: [Time; 2],
@@ -115,6 +116,7 @@ impl Steerer {
             };
             self.services.push(service);
         }
+        stand_ins::set_steered(specs.iter().map(|it| it.name.clone()).collect());
         self.cgroups.follow(specs.iter().flat_map(|it| &it.cgroups.0));
         self.take_roll(now());
         self.roll_at[0] = Time(0);
@@ -142,13 +144,17 @@ impl Steerer {
         for service in &mut self.services {
             let first_slot = service.slot_of(0);
             for (place, backend) in &mut service.backends {
-                let (cgroup, listener) = (&backend.cgroup, &self.listeners[&backend.inode]);
-                let meter = self.meters.entry(cgroup.id).or_insert_with(|| Meter::new(cgroup, now));
-                if measured.insert(cgroup.id) {
-                    meter.read(cgroup, now);
-                }
+                let listener = &self.listeners[&backend.inode];
+                let load = backend.owner.cgroup().map(|cgroup| {
+                    let meter =
+                        self.meters.entry(cgroup.id).or_insert_with(|| Meter::new(cgroup, now));
+                    if measured.insert(cgroup.id) {
+                        meter.read(cgroup, now);
+                    }
+                    meter.load
+                });
                 let (mut load, total) = (
-                    meter.load,
+                    load.unwrap_or_default(),
                     self.kernel.backends.read(first_slot + *place as usize).connections,
                 );
                 load.connections =
@@ -164,21 +170,20 @@ impl Steerer {
         self.publish();
     }
 
-    /// Drains the sockets that a cgroup has now, or undoes that, or with `None` only looks.
-    pub fn drain(&mut self, cgroup: &Cgroup, drained: Option<bool>) -> Result<Progress> {
+    /// Drains the sockets that a cgroup or a card has now, or undoes that, or with `None` only looks.
+    pub fn drain(&mut self, owner: &Owner, drained: Option<bool>) -> Result<Progress> {
         if drained.is_some() {
             self.take_roll(now());
         }
         let backends = self.services.iter().flat_map(|it| it.backends.values());
         let inodes: HashSet<u64> =
-            backends.filter(|it| cgroup.holds(&it.cgroup.path)).map(|it| it.inode).collect();
+            backends.filter(|it| owner.holds(&it.owner)).map(|it| it.inode).collect();
         if drained.is_some() && (inodes.is_empty() || self.observing) {
             return Err(Error(match self.observing {
                 true => "the daemon only observes, and steers no connection".to_owned(),
-                false => format!(
-                    "/{} has no backend of any service; `trimtab status` lists them",
-                    cgroup.path
-                ),
+                false => {
+                    format!("{owner} has no backend of any service; `trimtab status` lists them")
+                }
             }));
         }
         self.read_listeners(now());
@@ -201,7 +206,17 @@ impl Steerer {
 
     fn has_vacancy(&self, index: usize) -> bool {
         let backends = &self.services[index].backends;
-        self.matches(index).iter().any(|cgroup| backends.values().all(|it| it.cgroup != *cgroup))
+        self.matches(index)
+            .iter()
+            .any(|cgroup| backends.values().all(|it| it.owner.cgroup() != Some(cgroup)))
+    }
+}
+
+impl Drop for Steerer {
+    fn drop(&mut self) {
+        if !self.services.is_empty() {
+            stand_ins::set_steered(Vec::new());
+        }
     }
 }
 
@@ -216,7 +231,7 @@ impl Mechanism for Steerer {
 
     fn tend(&mut self, began: Time, events: &mut Vec<Event>) -> Time {
         if self.tick_at <= began {
-            if self.cgroups.refresh(began) || self.changes != self.kernel.changes.read(0) {
+            if self.cgroups.refresh(began) || self.changes != self.count_changes() {
                 self.roll_at[0] = began;
             }
             self.measure(began);

@@ -6,12 +6,13 @@ use std::io;
 use std::os::fd::AsFd;
 
 use trimtab_machinery::cgroups::Cgroup;
+use trimtab_machinery::stand_ins;
 use trimtab_policy::Time;
 use trimtab_policy::steer::{BackendId, Event, Load};
 
 use super::Steerer;
 use super::listener::Listener;
-use super::service::Backend;
+use super::service::{Backend, Owner};
 use super::sockets::{self, Holder, Listening, Reach};
 use crate::abi::{TT_BACKEND_SLOTS, TT_MAX_BACKENDS};
 
@@ -70,9 +71,24 @@ impl Steerer {
         trouble.filter(|_| inodes.is_empty()).map_or(Ok(inodes), Err)
     }
 
+    fn on_cards(&mut self, index: usize, now: Time) -> Vec<(u64, Owner)> {
+        let spec = &self.services[index].spec;
+        let (wanted, all) = (Reach::of(spec.listen, false).takes, stand_ins::of(&spec.name));
+        let usable = all.into_iter().filter_map(|it| {
+            self.adopt(Holder::of(&it), now).ok().filter(|reach| reach.takes & wanted != 0)?;
+            self.listeners.get_mut(&it.inode)?.stalled_beyond = it.stalled;
+            Some((it.inode, Owner::Card(it.card)))
+        });
+        usable.collect()
+    }
+
+    pub(super) fn count_changes(&self) -> u64 {
+        self.kernel.changes.read(0) + stand_ins::changes()
+    }
+
     fn follow(&mut self, index: usize, listening: &Listening, found: &mut Found, now: Time) {
         let (mut wanted, mut notes, mut own) =
-            (Vec::<(u64, Cgroup)>::new(), Vec::new(), HashSet::new());
+            (Vec::<(u64, Owner)>::new(), Vec::new(), HashSet::new());
         for cgroup in self.matches(index) {
             let all = found.entry(cgroup.id).or_insert_with(|| listening.in_cgroup(&cgroup));
             // Servers that were handed one socket share its queue, and are one backend.
@@ -81,14 +97,15 @@ impl Steerer {
             match self.usable(index, &cgroup, all, now) {
                 Ok(inodes) => {
                     let unshared = inodes.into_iter().filter(|it| fresh.contains(it));
-                    wanted.extend(unshared.map(|inode| (inode, cgroup.clone())));
+                    wanted.extend(unshared.map(|inode| (inode, Owner::Cgroup(cgroup.clone()))));
                 }
                 Err(cause) => notes.push(format!("{} {cause}", cgroup.path)),
             }
         }
+        wanted.extend(self.on_cards(index, now));
         let service = &mut self.services[index];
         let is_gone = |it: &Backend| {
-            !wanted.iter().any(|(inode, cgroup)| (*inode, cgroup) == (it.inode, &it.cgroup))
+            !wanted.iter().any(|(inode, owner)| (*inode, owner) == (it.inode, &it.owner))
         };
         let gone: Vec<u32> =
             service.backends.iter().filter(|it| is_gone(it.1)).map(|it| *it.0).collect();
@@ -97,24 +114,24 @@ impl Steerer {
             self.news.extend(backend.map(|it| Event::Gone(service.id, it.id)));
         }
         wanted.retain(|(inode, _)| service.backends.values().all(|it| it.inode != *inode));
-        for (inode, cgroup) in wanted {
+        for (inode, owner) in wanted {
+            let name = owner.cgroup().map_or_else(|| owner.to_string(), |it| it.path.clone());
             let Some(place) = (0..TT_MAX_BACKENDS).find(|it| !service.backends.contains_key(it))
             else {
                 notes.push(format!(
-                    "{} is left out, since a service has at most {TT_MAX_BACKENDS} backends",
-                    cgroup.path
+                    "{name} is left out, since a service has at most {TT_MAX_BACKENDS} backends"
                 ));
                 continue;
             };
-            let mut keys = (0u32..)
-                .map(|it| BuildHasherDefault::<DefaultHasher>::new().hash_one((&cgroup.path, it)));
+            let mut keys =
+                (0u32..).map(|it| BuildHasherDefault::<DefaultHasher>::new().hash_one((&name, it)));
             let key =
                 keys.find(|key| service.backends.values().all(|it| it.key != *key)).unwrap_or(0);
             self.last_id += 1;
             let id = BackendId(self.last_id);
             service.backends.insert(
                 place,
-                Backend { id, cgroup, inode, key, connections: 0, told: Load::default() },
+                Backend { id, owner, inode, key, connections: 0, told: Load::default() },
             );
             self.news.push(Event::Backend(service.id, id));
         }
@@ -125,12 +142,13 @@ impl Steerer {
     }
 
     pub(super) fn take_roll(&mut self, now: Time) {
-        self.changes = self.kernel.changes.read(0);
+        self.changes = self.count_changes();
         let (listening, mut found) = (Listening::now(), Found::new());
         (0..self.services.len()).for_each(|index| self.follow(index, &listening, &mut found, now));
         let backends = || self.services.iter().flat_map(|it| it.backends.values());
-        let (inodes, cgroups): (HashSet<u64>, HashSet<u64>) =
-            backends().map(|it| (it.inode, it.cgroup.id)).unzip();
+        let inodes: HashSet<u64> = backends().map(|it| it.inode).collect();
+        let cgroups: HashSet<u64> =
+            backends().filter_map(|it| Some(it.owner.cgroup()?.id)).collect();
         for (_, listener) in self.listeners.extract_if(.., |inode, _| !inodes.contains(inode)) {
             self.kernel.remove(listener.slot);
         }

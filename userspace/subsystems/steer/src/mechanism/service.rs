@@ -1,6 +1,7 @@
 //! A service while it is steered, and its part of BPF's maps.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::mem::offset_of;
 
 use trimtab_machinery::cgroups::Cgroup;
@@ -12,9 +13,43 @@ use super::listener::Listener;
 use crate::abi::*;
 use crate::config::Spec;
 
+/// What `status` and `drain` put before a card's name.
+pub const CARD: &str = "card:";
+
+/// Whose socket a backend is.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Owner {
+    Cgroup(Cgroup),
+    /// The daemon's, in the place of a server on the card of this name.
+    Card(String),
+}
+
+impl Owner {
+    pub fn cgroup(&self) -> Option<&Cgroup> {
+        match self {
+            Self::Cgroup(cgroup) => Some(cgroup),
+            Self::Card(_) => None,
+        }
+    }
+
+    pub fn holds(&self, other: &Self) -> bool {
+        let nested = self.cgroup().zip(other.cgroup());
+        nested.map_or(self == other, |(outer, inner)| outer.holds(&inner.path))
+    }
+}
+
+impl fmt::Display for Owner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cgroup(cgroup) => write!(f, "/{}", cgroup.path),
+            Self::Card(name) => write!(f, "{CARD}{name}"),
+        }
+    }
+}
+
 pub struct Backend {
     pub id: BackendId,
-    pub cgroup: Cgroup,
+    pub owner: Owner,
     /// Its listener's.
     pub inode: u64,
     /// The same for the server that takes its place after a restart.

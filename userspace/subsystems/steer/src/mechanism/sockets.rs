@@ -10,6 +10,7 @@ use std::path::Path;
 
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use trimtab_machinery::cgroups::Cgroup;
+use trimtab_machinery::stand_ins::StandIn;
 use trimtab_machinery::{Error, Result, procfs};
 
 use crate::abi::{TT_TAKES_IPV4, TT_TAKES_IPV6};
@@ -51,6 +52,10 @@ impl Reach {
 }
 
 impl Holder {
+    pub fn of(stand_in: &StandIn) -> Self {
+        Self { pid: std::process::id().cast_signed(), fd: stand_in.fd, inode: stand_in.inode }
+    }
+
     /// Fails with `NotFound` if the descriptor is no longer that socket's.
     pub fn take(self) -> io::Result<OwnedFd> {
         let pid = Pid::from_raw(self.pid).ok_or(io::ErrorKind::NotFound)?;

@@ -84,7 +84,7 @@ impl Steerer {
         let listener = &self.listeners[&backend.inode];
         BackendStats {
             id: backend.id.0,
-            cgroup: format!("/{}", backend.cgroup.path),
+            cgroup: backend.owner.to_string(),
             pid: listener.holder.pid,
             address: listener.reach.address.to_string(),
             state: match (listener.drained, listener.stalled) {
@@ -137,7 +137,9 @@ impl Steerer {
         for service in &self.services {
             let name = &service.spec.name;
             let is_near = |it: &Cgroup| cgroup.holds(&it.path) || it.holds(&cgroup.path);
-            for (place, backend) in service.backends.iter().filter(|it| is_near(&it.1.cgroup)) {
+            for (place, backend) in
+                service.backends.iter().filter(|it| it.1.owner.cgroup().is_some_and(is_near))
+            {
                 let (stats, load) = (self.backend_stats(service, *place, backend), &backend.told);
                 let (share, reason) = match stats.state {
                     State::Drained => (

@@ -1,0 +1,113 @@
+//! Exports, through the kernel's 9P client and through one that keeps to no rules.
+
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+
+use trimtab_tests::cards::{Card, export};
+use trimtab_tests::daemon::Daemon;
+use trimtab_tests::guest::{sh, wait_until, write};
+
+#[test(CARDS)]
+fn ordinary_programs_use_an_export_and_what_they_synced_outlasts_the_card() {
+    let card = Card::new("nic");
+    let (shelf, desk) = (export("shelf", ""), export("desk", "writable = true"));
+    sh("cp -a /usr/share/doc/bash /usr/bin/sleep /srv/shelf/ && head -c 3M /dev/urandom >/srv/shelf/noise && \
+        ln -s noise /srv/shelf/link && echo é >'/srv/shelf/a b\u{e9}'")
+        .ok();
+    let (daemon, agent) = (Daemon::with_config(&card.config(&(shelf + &desk))), card.agent());
+    card.await_ready();
+    let _mounts = ["shelf", "desk"].map(|name| card.mount(name));
+    sh("diff -r /srv/shelf /mnt/shelf && /mnt/shelf/sleep 0").ok();
+    for change in ["touch new", "rm noise", "chmod 777 .", "mkdir new", "truncate -s 0 noise"] {
+        assert_ne!(sh(&format!("cd /mnt/shelf && {change}")).code, Some(0), "{change}");
+    }
+    assert!(sh("touch /mnt/shelf/new").err.contains("Read-only file system"));
+
+    sh("cd /mnt/desk && tar -C /mnt/shelf -c bash | tar -x --no-same-owner && mv bash moved && \
+        sed -i s/GNU/gnu/ moved/copyright && dd if=/mnt/shelf/link of=kept bs=64K count=4 conv=fsync")
+        .ok();
+    let server = format!("[[card.server]]\nservice = 'none'\naddress = '127.0.0.1:1'\n{desk}");
+    daemon.reload(&card.config(&server)).ok();
+    sh("grep -q gnu /mnt/desk/moved/copyright").ok();
+    sh("trimtab status").refused("no [[steer.service]] has that name");
+    assert_ne!(sh("cat /mnt/shelf/link").code, Some(0), "the reload took that away");
+
+    drop(agent);
+    sh("head -c 256K /srv/shelf/noise | cmp - /srv/desk/kept").ok();
+    wait_until("the servers to end", || sh("pgrep -f ^trimtab-export").code == Some(1));
+    daemon.stop();
+}
+
+struct Client(UnixStream);
+
+fn text(text: &str) -> Vec<u8> {
+    [&(text.len() as u16).to_le_bytes(), text.as_bytes()].concat()
+}
+
+impl Client {
+    fn attach(socket: &str) -> Self {
+        let mut client = Self(UnixStream::connect(socket).unwrap());
+        client.ask(100, &[&8192u32.to_le_bytes(), &text("9P2000.L")]).unwrap();
+        client.ask(104, &[&[0; 4], &[0xff; 4], &text("root"), &text("/"), &[0; 4]]).unwrap();
+        client
+    }
+
+    /// The reply's fields, unless it is an error.
+    fn ask(&mut self, kind: u8, fields: &[&[u8]]) -> Option<Vec<u8>> {
+        let (fields, mut head) = (fields.concat(), [0; 7]);
+        let length = (fields.len() as u32 + 7).to_le_bytes();
+        self.0.write_all(&[&length[..], &[kind, 0, 0], &fields].concat()).unwrap();
+        self.0.read_exact(&mut head).unwrap();
+        let mut reply = vec![0; u32::from_le_bytes(*head.first_chunk().unwrap()) as usize - 7];
+        self.0.read_exact(&mut reply).unwrap();
+        (head[4] == kind + 1).then_some(reply)
+    }
+
+    fn walk(&mut self, from: u32, to: u32, names: &[&str]) {
+        let steps: Vec<u8> = names.iter().flat_map(|name| text(name)).collect();
+        let count = (names.len() as u16).to_le_bytes();
+        self.ask(110, &[&from.to_le_bytes(), &to.to_le_bytes(), &count, &steps]);
+    }
+
+    fn read(&mut self, from: u32, names: &[&str]) -> Option<String> {
+        let fid = 9u32.to_le_bytes();
+        self.ask(120, &[&fid]);
+        self.walk(from, 9, names);
+        self.ask(12, &[&fid, &[0; 4]])?;
+        let reply = self.ask(116, &[&fid, &[0; 8], &6u32.to_le_bytes()])?;
+        Some(String::from_utf8_lossy(&reply[4..]).into_owned())
+    }
+}
+
+#[test(CARDS)]
+fn nothing_outside_an_export_can_be_reached() {
+    let card = Card::new("nic");
+    let config = card.config(&export("desk", "writable = true"));
+    write("/srv/secret", "secret");
+    sh("cd /srv/desk && echo inside >file && mkdir moved && ln -s /srv/secret absolute && \
+        ln -s ../secret relative && ln -s .. up && mknod -m 666 zero c 1 5 && install -m 600 file roots")
+        .ok();
+    let (daemon, _agent) = (Daemon::with_config(&config), card.agent());
+    card.await_ready();
+    let mut client = Client::attach(&card.socket("desk"));
+    client.walk(0, 1, &["moved"]);
+    sh("rm -rf /srv/moved; mv /srv/desk/moved /srv/").ok();
+    assert_eq!(client.read(0, &["file"]).as_deref(), Some("inside"));
+    assert_eq!(client.read(1, &["..", "secret"]), None);
+    for path in [
+        &["..", "secret"][..],
+        &["../secret"],
+        &["/srv/secret"],
+        &["absolute"],
+        &["relative"],
+        &["up", "secret"],
+        &["up/secret"],
+        &["zero"],
+        &["roots"],
+    ] {
+        assert_eq!(client.read(0, path), None, "{path:?}");
+    }
+    client.ask(72, &[&[0; 4], &text("../made"), &0o777u32.to_le_bytes(), &[0; 4]]);
+    sh("test ! -e /srv/made").ok();
+    daemon.stop();
+}

@@ -1,0 +1,74 @@
+//! gRPC's headers and framing, over HTTP/2.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use h2::server::SendResponse;
+use http::{HeaderMap, HeaderValue, Response};
+use percent_encoding::{CONTROLS, percent_encode};
+use trimtab_worker::{Code, Status};
+
+/// A byte that says whether a message is compressed, and four for its length.
+pub const PREFIX: usize = 5;
+
+/// The value of `grpc-timeout`: up to eight digits, and a unit.
+pub fn timeout(value: &[u8]) -> Option<Duration> {
+    let (unit, digits) = value.split_last().filter(|(_, digits)| digits.len() <= 8)?;
+    let count: u64 = str::from_utf8(digits).ok()?.parse().ok()?;
+    Some(match unit {
+        b'H' => Duration::from_secs(count * 3600),
+        b'M' => Duration::from_secs(count * 60),
+        b'S' => Duration::from_secs(count),
+        b'm' => Duration::from_millis(count),
+        b'u' => Duration::from_micros(count),
+        b'n' => Duration::from_nanos(count),
+        _ => return None,
+    })
+}
+
+/// The one message of a request's body.
+pub fn message(body: &[u8]) -> Result<&[u8], Status> {
+    let cut_short = || Status::new(Code::Internal, "the request is cut short");
+    let (&[compressed, length @ ..], message) =
+        body.split_first_chunk::<PREFIX>().ok_or_else(cut_short)?;
+    match message.len().cmp(&(u32::from_be_bytes(length) as usize)) {
+        _ if compressed != 0 => Err(Status::new(Code::Unimplemented, "send it uncompressed")),
+        std::cmp::Ordering::Less => Err(cut_short()),
+        std::cmp::Ordering::Equal => Ok(message),
+        _ => Err(Status::new(Code::Unimplemented, "only unary calls are served")),
+    }
+}
+
+/// With a code of 0 the bytes are the reply, and with any other a message.
+pub fn respond(client: &mut SendResponse<Bytes>, code: u8, bytes: &[u8]) -> Result<(), h2::Error> {
+    let (mut response, mut status) = (Response::new(()), HeaderMap::new());
+    response.headers_mut().insert("content-type", HeaderValue::from_static("application/grpc"));
+    status.insert("grpc-status", u16::from(code).into());
+    if code != 0 {
+        const ESCAPED: &percent_encoding::AsciiSet = &CONTROLS.add(b'%').add(b' ');
+        let message = HeaderValue::try_from(percent_encode(bytes, ESCAPED).to_string());
+        message.into_iter().for_each(|message| _ = status.insert("grpc-message", message));
+        response.headers_mut().extend(status);
+        return client.send_response(response, true).map(drop);
+    }
+    let mut stream = client.send_response(response, false)?;
+    stream
+        .send_data([&[0][..], &(bytes.len() as u32).to_be_bytes(), bytes].concat().into(), false)?;
+    stream.send_trailers(status)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn timeouts_and_messages_are_read_as_the_protocol_has_them() {
+        assert_eq!(timeout(b"250m"), Some(Duration::from_millis(250)));
+        assert_eq!(timeout(b"99999999H"), Some(Duration::from_secs(99_999_999 * 3600)));
+        assert!([&b""[..], b"S", b"5", b"-1S", b"123456789S"].map(timeout) == [None; 5]);
+        let code = |body: &[u8]| message(body).map(<[u8]>::len).map_err(|status| status.code);
+        assert_eq!(code(&[0, 0, 0, 0, 1, 9]), Ok(1));
+        assert_eq!([code(&[0, 0]), code(&[0, 0, 0, 0, 2, 9])], [Err(Code::Internal); 2]);
+        assert_eq!([code(&[1, 0, 0, 0, 0]), code(&[0; 10])], [Err(Code::Unimplemented); 2]);
+    }
+}
