@@ -5,7 +5,7 @@
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
 
-[ $# -gt 0 ] || set -- versus4 versus16 versus64 switching latency requests locks predict watching trials memcached daemon curve cores limits answers members limits4 batches pages cache store step offload ring wake wake4 disk link tails accelerator steer files calls inputs cluster
+[ $# -gt 0 ] || set -- versus4 versus16 versus64 switching latency requests locks predict watching trials memcached daemon curve cores limits answers members limits4 batches pages cache store step offload ring wake wake4 disk link tails accelerator steer files calls warm place placing replicas inputs cluster
 peers=(scx_bpfland scx_lavd scx_cosmos scx_rustland scx_layered)
 # The demo does not make a newcomer wait for the peers to build.
 if [ "$*" = demo ] && [ -z "${PEERS:-}" ]; then
@@ -19,7 +19,7 @@ options=(--memory 4G --timeout 7200)
 while read -r path; do [ -z "$path" ] || options+=(--bin "$path"); done <<<"${paths:-}"
 
 counted=()
-for suite in "$@"; do [[ $suite =~ ^(versus[0-9]+|predict|limits4|wake4|steer|files|calls|accelerator|trials|cores|step|ring|cluster)$ ]] || counted+=("$suite"); done
+for suite in "$@"; do [[ $suite =~ ^(versus[0-9]+|predict|limits4|wake4|steer|files|calls|warm|place|placing|replicas|accelerator|trials|cores|step|ring|cluster)$ ]] || counted+=("$suite"); done
 out=$RELEASE/bench
 if [ ${#counted[@]} -gt 0 ]; then
 	say "Booting Linux 6.18 on one instruction-counted CPU"
@@ -48,6 +48,15 @@ fi
 if [[ " $* " = *" calls "* ]]; then
 	say "Booting Linux 6.18 on 7 CPUs in lock step"
 	"$ROOT/scripts/guest.sh" "${options[@]}" --lockstep --cpus 7 -- trimtab-load bench calls
+fi
+if [[ " $* " = *" warm "* ]]; then
+	say "Booting Linux 6.18 with servers, on one instruction-counted CPU"
+	"$ROOT/scripts/guest.sh" "${options[@]}" --icount --servers -- trimtab-load bench warm
+fi
+if [[ " $* " = *" place "* ]]; then
+	say "Booting Linux 6.18 on four emulated nodes"
+	"$ROOT/scripts/guest.sh" "${options[@]}" --servers --cpus 4,sockets=4 \
+		--node 1G,cpus=0 --node 1G,cpus=1 --node 1G,cpus=2 --node 1G,cpus=3 -- trimtab-load bench place
 fi
 for suites in "limits answers" wake; do
 	[[ " $* " = *" ${suites% *}4 "* ]] || continue
@@ -81,8 +90,9 @@ if [[ " $* " = *" step "* ]]; then
 	printf '%s\n' "| GiB | Batches | Median, ms | Longest, ms | Peak memory, MiB |" "|--:|--:|--:|--:|--:|"
 	for gib in 10 100 1024; do "$RELEASE/examples/step" "$gib"; done
 fi
-if [[ " $* " = *" ring "* ]]; then
-	cargo build --quiet --release --locked --workspace --example ring
-	"$RELEASE/examples/ring"
-fi
+for example in ring placing replicas; do
+	[[ " $* " = *" $example "* ]] || continue
+	cargo build --quiet --release --locked --workspace --example $example
+	"$RELEASE/examples/$example"
+done
 [[ " $* " != *" cluster "* ]] || "$ROOT/scripts/cluster.sh" bench

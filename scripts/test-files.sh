@@ -56,7 +56,7 @@ new_policy() { "$RELEASE/trimtab" new-policy --git "file://$work/trimtab" "$@" >
 new_policy my-policy
 mkdir my-policy/src/bin
 cp trimtab/tests/released/dabb856/my-policy.rs my-policy/src/bin/rebuilt-policy.rs
-for subsystem in limits memtier wake shape steer; do
+for subsystem in limits memtier wake shape steer warm place; do
 	new_policy --subsystem $subsystem $subsystem
 	cp $subsystem/src/main.rs my-policy/src/bin/$subsystem.rs
 done

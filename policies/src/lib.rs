@@ -6,14 +6,17 @@ pub mod arcus;
 pub mod boost;
 pub mod escra;
 pub mod fixed;
+pub mod freshen;
 pub mod hash;
 pub mod headroom;
 pub mod least_loaded;
 pub mod memtier;
+pub mod place;
 pub mod poll;
 
 use trimtab_policy::{
-    Entry, Patterns, Subsystem, limits::Limits, shape::Shape, steer::Steer, wake::Wake,
+    Entry, Patterns, Subsystem, limits::Limits, place::Place, shape::Shape, steer::Steer,
+    wake::Wake, warm::Warm,
 };
 
 /// The limits policies. The first is the default.
@@ -30,6 +33,13 @@ pub const SHAPE: &[Entry<Shape>] = &[Entry::of::<arcus::Arcus>(), Entry::of::<fi
 pub const STEER: &[Entry<Steer>] =
     &[Entry::of::<least_loaded::LeastLoaded>(), Entry::of::<hash::Hash>()];
 
+/// The warm policies, likewise.
+pub const WARM: &[Entry<Warm>] =
+    &[Entry::of::<freshen::Freshen>(), Entry::of::<freshen::OnRequest>()];
+
+/// The place policies, likewise.
+pub const PLACE: &[Entry<Place>] = &[Entry::of::<place::Greedy>(), Entry::of::<place::Solver>()];
+
 /// What takes the policies of any subsystem, as an agent does.
 pub trait Shelf {
     /// Takes one subsystem's.
@@ -44,6 +54,8 @@ pub fn stock(shelf: &mut impl Shelf) {
     shelf.stock(WAKE);
     shelf.stock(SHAPE);
     shelf.stock(STEER);
+    shelf.stock(WARM);
+    shelf.stock(PLACE);
 }
 
 fn everyone() -> Patterns {

@@ -122,3 +122,10 @@ groups:
         annotations:
           summary: "The threads of {{ $labels.cgroup }} on {{ $labels.instance }} wait {{ $value | humanizeDuration }} for a CPU at the 99th percentile"
           description: "`trimtab why` says for whom."
+      - alert: TrimtabCardIsAway
+        expr: trimtab_card_connected == 0
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: "The card {{ $labels.card }} of {{ $labels.instance }} has no agent"
+          description: "Its mounts, servers and calls do not work. `trimtab status` says why the last agent was lost."

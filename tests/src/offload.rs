@@ -21,7 +21,7 @@ pub fn status() -> Value {
 pub fn await_engines(engine: &str) {
     wait_until(engine, || {
         let status = status();
-        ["sched", "limits", "memtier", "wake", "shape", "steer"]
+        ["sched", "limits", "memtier", "wake", "shape", "steer", "warm", "place"]
             .iter()
             .all(|name| status[name].is_null() || status[name]["engine"] == engine)
     });

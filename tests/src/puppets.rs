@@ -6,7 +6,7 @@ use trimtab_policy::limits::{self, MemberId, Reason};
 use trimtab_policy::memtier::{self, Batches};
 use trimtab_policy::shape::{self, Allowance, FlowId};
 use trimtab_policy::{Bytes, CpuId, Cpus, Decisions, Policy, Span, Time, params};
-use trimtab_policy::{steer, wake};
+use trimtab_policy::{place, steer, wake, warm};
 
 params! {
     pub struct Params {
@@ -171,6 +171,58 @@ impl Policy for Shape {
             {
                 out.allow(id, Allowance::Share(share), shape::Reason::Spare);
             }
+        }
+    }
+}
+
+/// Expects a call that never comes, again and again, and makes each mistake that a guess can have.
+pub struct Warm(Vec<warm::TargetId>, Time);
+
+impl Policy for Warm {
+    type Subsystem = warm::Warm;
+    type Params = ();
+    const NAME: &str = "puppet";
+    const PURPOSE: &str = "Misbehaves, for tests.";
+
+    fn new(_params: (), _seed: u64) -> Self {
+        Self(vec![warm::TargetId(0)], Time(0))
+    }
+
+    fn event(&mut self, _now: Time, event: &warm::Event, _out: &mut Decisions<warm::Warm>) {
+        if let warm::Event::Target(id) = event {
+            self.0.push(*id);
+        }
+    }
+
+    fn decide(&mut self, now: Time, out: &mut Decisions<warm::Warm>) {
+        if self.1 <= now {
+            self.1 = now + Span::millis(300);
+            for (id, millis) in self.0.iter().flat_map(|id| [(*id, 1 << 20), (*id, 200)]) {
+                out.expect(id, Span::millis(millis));
+            }
+        }
+        out.wake_at(self.1);
+    }
+}
+
+/// Asks for what cannot be, and panics when it is refused.
+pub struct Place;
+
+impl Policy for Place {
+    type Subsystem = place::Place;
+    type Params = ();
+    const NAME: &str = "puppet";
+    const PURPOSE: &str = "Misbehaves, for tests.";
+
+    fn new(_params: (), _seed: u64) -> Self {
+        Self
+    }
+
+    fn event(&mut self, _now: Time, event: &place::Event, out: &mut Decisions<place::Place>) {
+        assert!(!matches!(event, place::Event::Refused(..)), "it is refused");
+        if let place::Event::Demand(id, _) = event {
+            out.place(*id, place::Nodes(u64::MAX));
+            out.place(place::WorkloadId(0), place::Nodes(1));
         }
     }
 }

@@ -7,6 +7,7 @@ pub mod damon;
 mod maps;
 mod migrate;
 mod pagemap;
+mod residence;
 mod survey;
 mod tier;
 mod tlb;
@@ -15,8 +16,9 @@ use std::ops::Range;
 
 pub use compression::{Swap, incompressible};
 pub use migrate::{Direction, Moved, Mover, Order, origins};
+pub use residence::{Gathered, Residence, evict, fetch, gather, includes};
 pub use survey::{Census, Immovable, Layout, Survey, survey};
-pub use tier::Tier;
+pub use tier::{Tier, node_memory, unused_memory};
 pub use tlb::flush_tlb;
 
 /// Addresses in a process.

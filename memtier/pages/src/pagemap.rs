@@ -74,7 +74,22 @@ impl Pagemap {
     /// Shows `each` the runs of pages that are present (true) or in swap. Holes cost next to nothing.
     pub fn runs(
         &mut self,
+        addresses: Addresses,
+        each: impl FnMut(Addresses, bool),
+    ) -> io::Result<()> {
+        self.scan(addresses, false, each)
+    }
+
+    /// The first page there that is present.
+    pub fn first_present(&mut self, addresses: Addresses) -> io::Result<Option<u64>> {
+        let mut first = None;
+        self.scan(addresses, true, |run, _| first = Some(run.start)).map(|()| first)
+    }
+
+    fn scan(
+        &mut self,
         mut addresses: Addresses,
+        only_first: bool,
         mut each: impl FnMut(Addresses, bool),
     ) -> io::Result<()> {
         while !addresses.is_empty() {
@@ -86,7 +101,8 @@ impl Pagemap {
                 vec_len: self.regions.len() as u64,
                 category_inverted: self.ignored,
                 category_mask: self.ignored,
-                category_anyof_mask: PAGE_IS_PRESENT | PAGE_IS_SWAPPED,
+                max_pages: only_first.into(),
+                category_anyof_mask: PAGE_IS_PRESENT | if only_first { 0 } else { PAGE_IS_SWAPPED },
                 return_mask: PAGE_IS_PRESENT | PAGE_IS_SWAPPED,
                 ..ScanArgs::default()
             };
@@ -105,6 +121,9 @@ impl Pagemap {
             };
             runs.iter()
                 .for_each(|[start, end, kind]| each(*start..*end, kind & PAGE_IS_PRESENT != 0));
+            if only_first {
+                break;
+            }
             // Some kernels leave `walk_end` behind the last run that they return.
             let reached = runs.last().map_or(args.walk_end, |[_, end, _]| args.walk_end.max(*end));
             addresses.start = if reached > addresses.start { reached } else { addresses.end };

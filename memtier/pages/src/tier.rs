@@ -57,6 +57,16 @@ fn spare(path: &str, free: &[&str], total: &str) -> Bytes {
     free.iter().map(field).sum::<Bytes>() - (field(&total) * 0.05).max(Bytes::mib(8))
 }
 
+/// What the host could give without taking anything that is in use.
+pub fn unused_memory() -> Bytes {
+    spare("/proc/meminfo", &["MemFree", "Inactive(file)"], "MemTotal")
+}
+
+/// The same for one node.
+pub fn node_memory(node: u32) -> Bytes {
+    spare(&format!("{NODES}/node{node}/meminfo"), &["MemFree", "Inactive(file)"], "MemTotal")
+}
+
 impl Tier {
     /// Fails unless this host has it, and has DRAM apart from it.
     pub fn check(self) -> Result<(), String> {
@@ -112,11 +122,7 @@ impl Tier {
     pub fn room_in_dram(self, home: u32) -> Bytes {
         match self {
             Self::Swap => spare("/proc/meminfo", &["MemAvailable"], "MemTotal"),
-            Self::Node(_) => spare(
-                &format!("{NODES}/node{home}/meminfo"),
-                &["MemFree", "Inactive(file)"],
-                "MemTotal",
-            ),
+            Self::Node(_) => node_memory(home),
         }
     }
 }

@@ -8,6 +8,7 @@ mod latency;
 mod limits;
 mod members;
 mod offload;
+mod place;
 mod predict;
 mod programs;
 mod proof;
@@ -19,6 +20,7 @@ mod tails;
 mod tiering;
 mod versus;
 mod wake;
+mod warm;
 
 use rustix::process::Signal;
 use serde::de::DeserializeOwned;
@@ -88,6 +90,10 @@ enum Suite {
     Files,
     /// gRPC with its front end on the host and on a card, with seven CPUs in lock step.
     Calls,
+    /// A chain of services that go cold, in a guest with servers.
+    Warm,
+    /// Locality beside the kernel's balancing and numad, in a guest with servers and four nodes.
+    Place,
     /// Policies on an agent, behind a bus with Wave's costs.
     Offload,
     /// `ib_send_lat -e` over soft-RoCE, idle and under load, and the hand-off between threads.
@@ -135,6 +141,8 @@ pub fn run(args: &Args) {
             Suite::Steer => steer::run(),
             Suite::Files => cards::files(),
             Suite::Calls => cards::calls(),
+            Suite::Warm => warm::run(),
+            Suite::Place => place::run(),
             Suite::Accelerator => tails::accelerator(),
             Suite::Store => tiering::store(),
             Suite::Offload => offload::run(),

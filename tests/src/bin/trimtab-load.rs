@@ -29,6 +29,7 @@ enum Command {
     Workers(load::calls::Serve),
     Calls(load::calls::Args),
     Files,
+    Function(load::function::Args),
     Bench(bench::Args),
 }
 
@@ -58,6 +59,7 @@ fn main() {
         }
         Command::Workers(args) => load::calls::serve(&args),
         Command::Calls(args) => json!(load::calls::run(&args)),
+        Command::Function(args) => load::function::run(&args),
         Command::Files => bench::cards::serve_over_tcp(),
         Command::Bench(args) => return bench::run(&args),
     };

@@ -126,6 +126,9 @@ fn main() -> std::process::ExitCode {
     catalogue.steer = [catalogue.steer, &[Entry::of::<puppets::Steer>()]].concat().leak();
     catalogue.wake = [catalogue.wake, &[Entry::of::<puppets::Wake>()]].concat().leak();
     catalogue.shape = [catalogue.shape, &[Entry::of::<puppets::Shape>()]].concat().leak();
+    catalogue.warm = [catalogue.warm, &[Entry::of::<puppets::Warm>()]].concat().leak();
+    catalogue.place = [catalogue.place, &[Entry::of::<puppets::Place>()]].concat().leak();
     trimtab_tests::saboteur::install();
+    trimtab_tests::heap::install();
     trimtab::main(catalogue)
 }

@@ -4,6 +4,7 @@ pub mod append;
 pub mod cache;
 pub mod calls;
 pub mod frames;
+pub mod function;
 pub mod handoff;
 pub mod hotset;
 pub mod locker;

@@ -38,7 +38,7 @@ macro_rules! boots {
 
 boots! {
     /// Under random faults. Its CPUs really run at once.
-    SOAK: [("6.18", "soak")], ["--cpus 3 --device virtio-rng-pci,max-bytes=256,period=100"];
+    SOAK: [("6.18", "soak")], ["--cpus 4,sockets=2 --node 1G,cpus=0-1 --node 1G,cpus=2-3 --device virtio-rng-pci,max-bytes=256,period=100"];
     /// With a device that interrupts.
     TWO: [("6.18", MAIN)], [COUNTED, QUICK, "--cpus 2 --device virtio-rng-pci,max-bytes=64,period=10"];
     /// For bounds in microseconds.
@@ -64,6 +64,10 @@ boots! {
     PORTS: [("6.18", "kernels"), ("6.12", "kernels"), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
     /// For what cards get from the host.
     CARDS: [("6.18", MAIN), ("6.12", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
+    /// For services that go cold.
+    WARMING: [("6.18", MAIN)], [EXACT, QUICK];
+    /// Two small nodes with a CPU each, and a third with none.
+    PLACING: [("6.18", MAIN), ("6.12", "kernels"), ("newest", "kernels")], [COUNTED, QUICK, "--cpus 2,sockets=2 --memory 1G --node 576M,cpus=0 --node 384M,cpus=1 --node 64M"];
     /// With a stock gRPC client.
     GRPC: [("6.18", "runtimes")], [EXACT, QUICK, "--servers"];
     /// For how flows share what is spare.

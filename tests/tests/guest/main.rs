@@ -22,6 +22,7 @@ mod offload;
 mod old_kernel;
 mod outside;
 mod panics;
+mod place;
 mod policies;
 mod programs;
 mod released;
@@ -34,6 +35,7 @@ mod systemd;
 mod tools;
 mod topology;
 mod wake;
+mod warm;
 mod watch;
 
 use rustix::process::Pid;

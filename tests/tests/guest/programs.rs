@@ -16,7 +16,7 @@ fn every_subsystem_loads_its_programs() {
     let sections: [&str; 6] = [
         &limits::config(1.0, 64, ""),
         &memtier::config("swap", "[wake]"),
-        "[steer]\n",
+        "[steer]\n[warm]\n",
         NullDisk::STATED,
         &flow("db", NullDisk::PATH, "iops = 100"),
         if has_sched_ext { "[sched]" } else { "" },
@@ -27,7 +27,10 @@ fn every_subsystem_loads_its_programs() {
     let loaded = sh("bpftool -j prog show").json::<Vec<Value>>();
     let has =
         |name: &str| loaded.iter().any(|program| program["name"] == format!("trimtab_{name}"));
-    for name in ["period", "charge", "access", "switch", "cq_run", "user", "rxe", "pace", "steer"] {
+    for name in [
+        "period", "charge", "access", "switch", "cq_run", "user", "rxe", "pace", "steer", "call",
+        "window",
+    ] {
         assert!(has(name), "{name}");
     }
     assert_eq!(has("enqueue"), has_sched_ext);

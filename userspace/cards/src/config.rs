@@ -8,7 +8,7 @@ use toml::Spanned;
 use trimtab_link::services::Offer;
 use trimtab_link::window::Spec;
 use trimtab_policy::Span;
-use trimtab_subsystem::config::{Mistake, address, check_name, within};
+use trimtab_subsystem::config::{Mistake, address, check_name, number, within};
 
 const MOST_CARDS: usize = 8;
 const MOST_SERVICES: usize = 64;
@@ -124,7 +124,8 @@ pub struct Written {
 struct WrittenExport {
     name: Spanned<String>,
     folder: Spanned<PathBuf>,
-    writable: Option<Spanned<toml::Value>>,
+    #[serde(default, deserialize_with = "number")]
+    writable: Option<Spanned<bool>>,
     user: Option<Spanned<toml::Value>>,
 }
 
@@ -223,14 +224,10 @@ impl Written {
             if it.folder.get_ref().as_os_str().is_empty() {
                 return Err(Mistake::at(&it.folder, "name a folder"));
             }
-            let writable = it.writable.map(|written| {
-                trimtab_policy::Param::parse("", written.get_ref())
-                    .map_err(|error| Mistake::at(&written, error.cause))
-            });
             card.export.push(Export {
                 name: socket_name(it.name, card.export.iter().map(|it| &it.name))?,
                 folder: base.join(it.folder.into_inner()),
-                writable: writable.transpose()?.unwrap_or(false),
+                writable: it.writable.is_some_and(Spanned::into_inner),
                 user: user(it.user, "nobody")?,
             });
         }

@@ -5,15 +5,15 @@
 use std::fs;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
 use trimtab_link::services::{Note, State, dial};
 use trimtab_link::window::{Porter, Streams};
+use trimtab_machinery::board::{Notice, SERVICES, STAND_INS, StandIn};
 use trimtab_machinery::lock;
-use trimtab_machinery::stand_ins::{self, Listing};
 use trimtab_subsystem::control;
 use trimtab_subsystem::text::plain;
 
@@ -33,7 +33,7 @@ impl Drop for SocketFile {
 
 /// What the host has while it listens for a service.
 enum Door {
-    StandIns(Vec<Listing>),
+    StandIns(Vec<Notice<StandIn>>),
     Workers { _file: SocketFile },
 }
 
@@ -50,7 +50,9 @@ impl Served {
     fn open(&self, card: &str, streams: &Streams) -> Option<Result<Door>> {
         let stand_in = |service: &str, listener: TcpListener| {
             rustix::net::listen(&listener, 1024)?;
-            let listing = Listing::new(service, card, listener.as_fd())?;
+            let (fd, inode) = (listener.as_raw_fd(), rustix::fs::fstat(&listener)?.st_ino);
+            let (service, card) = (service.to_owned(), card.to_owned());
+            let listing = STAND_INS.post(StandIn { service, card, fd, inode, stalled: false });
             streams.listen(self.id, listener.into()).map(|()| listing)
         };
         let workers = |name: &str, user: &str| {
@@ -82,14 +84,16 @@ impl Served {
             self.door = self.open(card, streams).map(|it| it.map_err(|cause| format!("{cause:#}")));
         }
         if let Some(Ok(Door::StandIns(all))) = &self.door {
-            all.iter().for_each(|it| it.set_stalled(state == State::Stalled));
+            all.iter().for_each(|it| it.amend(|it| it.stalled = state == State::Stalled));
         }
         self.state = Some(state);
     }
 
     fn failure(&self) -> Option<String> {
         match (&self.service, &self.state, &self.door) {
-            (Service::Server(server), ..) if !stand_ins::is_steered(&server.service) => {
+            (Service::Server(server), ..)
+                if !SERVICES.read(|it| Some(*it == server.service)).contains(&true) =>
+            {
                 Some("no [[steer.service]] has that name".to_owned())
             }
             (_, None, _) => {

@@ -15,15 +15,18 @@ use crate::{Catalogue, Visitor};
 use trimtab_subsystem::choice::Choice;
 use trimtab_subsystem::control::{self, Request};
 
-const CONFIGS: [&str; 8] = [
+const CONFIGS: [&str; 11] = [
+    include_str!("../../../policies/card.toml"),
     include_str!("../../../policies/classes.toml"),
     include_str!("../../../policies/docker.toml"),
     include_str!("../../../policies/enclave.toml"),
     include_str!("../../../policies/memtier.toml"),
+    include_str!("../../../policies/place.toml"),
     include_str!("../../../policies/shape.toml"),
     include_str!("../../../policies/steer.toml"),
     include_str!("../../../policies/systemd.toml"),
     include_str!("../../../policies/wake.toml"),
+    include_str!("../../../policies/warm.toml"),
 ];
 
 /// Amounts, lists of CPUs and paths that are right, nearly right and absurd.

@@ -43,6 +43,8 @@ subsystems! {
     wake: trimtab_subsystem_wake::Waking,
     shape: trimtab_subsystem_shape::Shaping,
     steer: trimtab_subsystem_steer::Steering,
+    warm: trimtab_subsystem_warm::Warming,
+    place: trimtab_subsystem_place::Placing,
 }
 
 /// The one that runs when there is no config, and that `--sched` and `scx_trimtab` are about.

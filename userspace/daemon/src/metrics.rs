@@ -166,7 +166,8 @@ mod tests {
     fn labels_stay_text_and_every_alert_and_panel_has_its_metric() {
         let text = rendered(
             r#"{ "sched": { "policy": "a\"b\n", "classes": [{}] }, "limits": {}, "memtier": { "targets": [{}] }, "wake": {},
-                 "shape": { "resources": [{ "flows": [{}] }] }, "steer": { "services": [{}] }, "link": {}, "cgroups": [{}], "mechanisms": { "wake": {} } }"#,
+                 "shape": { "resources": [{ "flows": [{}] }] }, "steer": { "services": [{}] }, "link": {},
+                 "warm": {}, "place": { "workloads": [{ "nodes": "0" }] }, "cards": [{ "services": [{}] }], "cgroups": [{}], "mechanisms": { "wake": {} } }"#,
         );
         assert!(text.contains(r#"policy="a\"b\\n""#), "{text}");
 

@@ -1,7 +1,8 @@
 //! Lets a thread tell Trimtab the latency class or the deadline of the request that it is serving.
 //!
 //! A hint is one store to shared memory. Connecting needs no privilege, and without the daemon it
-//! fails and the application carries on. A [`Baton`] hands a CPU from one thread to another.
+//! fails and the application carries on. A [`Baton`] hands a CPU from one thread to another, and
+//! [`on_warm`] runs a hook just before an idle service is called.
 //!
 //! ```no_run
 //! use trimtab_hint::{Class, Hints};
@@ -14,6 +15,7 @@
 //! ```
 
 mod baton;
+mod warming;
 
 use std::io::{self, IoSliceMut};
 use std::marker::PhantomData;
@@ -27,6 +29,7 @@ use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 
 pub use baton::Baton;
+pub use warming::{WARM_SOCKET, on_warm};
 
 /// Where the daemon listens.
 pub const SOCKET: &str = "/run/trimtab/hints.sock";

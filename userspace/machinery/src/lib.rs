@@ -34,6 +34,7 @@ macro_rules! abi {
 }
 
 mod backoff;
+pub mod board;
 pub mod bpf;
 pub mod cgroups;
 pub mod cpufreq;
@@ -46,11 +47,11 @@ pub mod mapped;
 pub mod probe;
 pub mod procfs;
 pub mod qdisc;
-pub mod stand_ins;
 pub mod station;
 pub mod topology;
 pub mod waited;
 mod waits;
+pub mod worker;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

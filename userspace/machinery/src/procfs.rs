@@ -18,6 +18,12 @@ pub fn name_in(folder: &Path) -> String {
     String::from_utf8_lossy(name.strip_suffix(b"\n").unwrap_or(&name)).into_owned()
 }
 
+/// Whether the one with this folder is in another network namespace than ours.
+pub fn has_other_network(process: &Path) -> bool {
+    let namespace = |process: &Path| fs::read_link(process.join("ns/net")).ok();
+    namespace(process).is_some_and(|theirs| Some(theirs) != namespace(Path::new("/proc/self")))
+}
+
 /// One of TCP or UDP.
 pub struct Socket {
     /// Its own.

@@ -3,8 +3,8 @@
 //! A policy is a state machine with no I/O: events and the time go in, decisions come out. It
 //! reads no clock and no file, and takes its randomness from a seed. The same code therefore runs
 //! in the daemon, in a process of its own, over a recording and on its subsystem's bench:
-//! [`sched::Bench`], [`limits::Bench`], [`memtier::Bench`], [`wake::Bench`], [`shape::Bench`] or
-//! [`steer::Bench`].
+//! [`sched::Bench`], [`limits::Bench`], [`memtier::Bench`], [`wake::Bench`], [`shape::Bench`],
+//! [`steer::Bench`], [`warm::Bench`] or [`place::Bench`].
 
 #![forbid(unsafe_code)]
 
@@ -27,6 +27,7 @@ pub mod limits;
 pub mod memtier;
 mod params;
 mod pattern;
+pub mod place;
 pub mod sched;
 mod schema;
 pub mod shape;
@@ -34,6 +35,7 @@ pub mod steer;
 mod stepper;
 mod time;
 pub mod wake;
+pub mod warm;
 
 use std::fmt::Debug;
 

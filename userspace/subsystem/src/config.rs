@@ -9,7 +9,7 @@ use anyhow::anyhow;
 use serde::de::{Deserialize, DeserializeOwned, Deserializer, Error as _};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue, ValueDeserializer};
-use trimtab_policy::{Param, Value, did_you_mean};
+use trimtab_policy::{Param, Patterns, Value, did_you_mean};
 
 use crate::{Home, Policies};
 
@@ -53,7 +53,7 @@ pub fn within<T: PartialOrd + std::fmt::Display>(
     }
 }
 
-/// For `deserialize_with`: a number that may be left out, or be in quotes.
+/// For `deserialize_with`: a number or a truth value that may be left out, or be in quotes.
 pub fn number<'de, T: DeserializeOwned, D: Deserializer<'de>>(
     deserializer: D,
 ) -> Result<Option<Spanned<T>>, D::Error> {
@@ -61,6 +61,22 @@ pub fn number<'de, T: DeserializeOwned, D: Deserializer<'de>>(
     let number =
         Param::parse("", written.get_ref()).map_err(|error| D::Error::custom(error.cause))?;
     Ok(Some(Spanned::new(written.span(), number)))
+}
+
+/// Patterns of which none is the root, and that are not none.
+pub fn below_the_root(
+    written: Spanned<Patterns>,
+    whose: &str,
+    example: &str,
+) -> Result<Patterns, Mistake> {
+    let patterns = &written.get_ref().0;
+    if patterns.is_empty() || patterns.iter().any(|it| it.is_root()) {
+        return Err(Mistake::at(
+            &written,
+            format!("name the {whose}' cgroups, as in [{example:?}]"),
+        ));
+    }
+    Ok(written.into_inner())
 }
 
 /// An IP address with a port.

@@ -70,6 +70,22 @@ pub trait Section: Clone + PartialEq + Debug + Serialize + 'static {
     }
 }
 
+/// Makes a [`Section`] of a structure whose field `choice` is its one policy.
+#[macro_export]
+macro_rules! one_seat {
+    ($config:ty) => {
+        impl $crate::Section for $config {
+            fn choice(&self) -> &$crate::choice::Choice {
+                &self.choice
+            }
+
+            fn choice_mut(&mut self, _: usize) -> &mut $crate::choice::Choice {
+                &mut self.choice
+            }
+        }
+    };
+}
+
 /// The requests of a subsystem that has none of its own.
 #[derive(Deserialize)]
 pub enum NoRequest {}

@@ -88,7 +88,7 @@ fn remedy(cause: Cause, losses: &Losses, cgroups: &[Cgroup]) -> String {
         }
         Cause::Own => "More CPUs or fewer busy threads would help, or the policy shinjuku if its short requests wait behind long ones.".into(),
         Cause::Quota => {
-            let has_quota = |it: &Cgroup| it.read("cpu.max").is_some_and(|max| !max.starts_with("max"));
+            let has_quota = |it: &Cgroup| it.quota().is_some();
             let capped = within().flat_map(|it| it.lineage()).find(has_quota);
             format!("A higher cpu.max{}, or a larger budget if it has one, would help.", capped.map_or(String::new(), |it| format!(" for {}", name(&it))))
         }

@@ -10,12 +10,14 @@ use trimtab_tests::guest::{Process, Ran, sh, wait_for, wait_until, write};
 use trimtab_tests::limits::blank_file;
 use trimtab_tests::offload::{agent, await_engines, status};
 use trimtab_tests::wake::{Pair, SHIM, await_hooks};
+use trimtab_tests::warm;
 
 use super::world::{ALL, WITH_ENCLAVE, World, config};
 use crate::{POLICIES, pin};
 
 pub struct Soak {
     pub agent: Option<Process>,
+    pub card_agent: Process,
     pub daemon: Daemon,
     pub world: World,
     pub linked: bool,
@@ -24,7 +26,7 @@ pub struct Soak {
 
 type Fault = fn(&mut Soak);
 
-pub const FAULTS: [(&str, Fault); 11] = [
+pub const FAULTS: [(&str, Fault); 14] = [
     ("swaps", Soak::swap),
     ("swaps", Soak::swap),
     ("a reload", Soak::reload),
@@ -36,6 +38,9 @@ pub const FAULTS: [(&str, Fault); 11] = [
     ("cgroups come and go", Soak::churn),
     ("memory pressure", Soak::squeeze),
     ("completions", Soak::complete),
+    ("a cold service is drained, warmed and called", Soak::call),
+    ("a workload grows", Soak::grow),
+    ("the card dies with a mount and calls", Soak::harm_card),
 ];
 
 /// Under the faults before it, an emulated guest can be too slow for a new policy's trial.
@@ -77,6 +82,9 @@ impl Soak {
             ("memtier", &["sol", "age"]),
             ("wake", &["boost", "poll"]),
             ("shape", &["arcus", "static"]),
+            ("steer", &["least-loaded", "hash"]),
+            ("warm", &["freshen", "on-request", "puppet"]),
+            ("place", &["greedy", "solver"]),
         ] {
             let policy = self.one_of(policies);
             self.swap_in(subsystem, policy);
@@ -101,6 +109,7 @@ impl Soak {
             ("limits", "puppet act=panic"),
             ("memtier", "puppet act=panic"),
             ("shape", "puppet"),
+            ("place", "puppet"),
         ]);
         let fallbacks = || status()[subsystem]["fallbacks"].as_u64();
         let before = fallbacks();
@@ -173,6 +182,37 @@ impl Soak {
             // It fails when it cannot find that much.
             _ => _ = std::fs::write("/sys/fs/cgroup/memory.reclaim", "64M"),
         }
+    }
+
+    fn call(&mut self) {
+        self.calm();
+        self.world.app.members[1].chill();
+        sh("trimtab drain shop/web && trimtab drain shop/web --undo").ok();
+        // It may lack the room, after a squeeze.
+        sh("trimtab warm shop/web --within 2s");
+        assert_eq!(warm::call(8080).len(), 1);
+    }
+
+    fn grow(&mut self) {
+        self.calm();
+        let db = &self.world.app.members[0];
+        let threads = db.spin("--threads 3 --nap-us 2000");
+        threads.await_cpu_time(0.5);
+        wait_until("it to be placed", || !db.get("cpuset.cpus").is_empty());
+    }
+
+    fn harm_card(&mut self) {
+        self.calm();
+        let card = &self.world.card;
+        let _mount = card.mount("docs");
+        sh("cmp /mnt/docs/copyright /usr/share/doc/bash/copyright").ok();
+        let line = "trimtab-load calls 127.0.0.1:50051 --rate 20 --seconds 3 >/dev/null 2>&1";
+        let _client = Process::spawn(&card.enter(line));
+        let served = || card.status()["services"][1]["sent_bytes"].as_u64();
+        let before = served();
+        wait_until("a call", || served() != before);
+        self.card_agent = card.agent();
+        wait_until("the mount to fail", || sh("cat /mnt/docs/copyright").code != Some(0));
     }
 
     fn complete(&mut self) {

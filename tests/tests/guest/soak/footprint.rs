@@ -9,6 +9,8 @@ use trimtab_tests::memtier::KDAMONDS;
 pub struct Footprint {
     /// Anonymous, in DRAM or in swap.
     memory_kib: usize,
+    /// The part of that which it has allocated and not freed, by the allocator's account.
+    heap_kib: usize,
     /// But for DAMON's files, a fixed number of which are open for each process that it watches.
     descriptors: usize,
     threads: usize,
@@ -38,6 +40,7 @@ impl Footprint {
         };
         Self {
             memory_kib: kib("RssAnon:") + kib("VmSwap:"),
+            heap_kib: trimtab_tests::heap::ask(&daemon.process) >> 10,
             descriptors,
             threads,
             maps: maps.len(),
@@ -56,6 +59,7 @@ impl Footprint {
         wait_for("the footprint to be what it was", || {
             let now = Self::of(daemon);
             let is_within = now.memory_kib <= early.memory_kib * 3 / 2
+                && now.heap_kib <= early.heap_kib + 256
                 && now.descriptors <= early.descriptors
                 && now.threads <= early.threads
                 && now.maps <= early.maps

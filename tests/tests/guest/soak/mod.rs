@@ -1,4 +1,4 @@
-//! Every subsystem but steer on one host, under seeded random faults. `SOAK_SECONDS` is for both tests together.
+//! Every subsystem and a card on one host, under seeded random faults. `SOAK_SECONDS` is for both tests together.
 
 mod faults;
 mod footprint;
@@ -27,7 +27,8 @@ fn soak(linked: bool) {
     sh("dmesg --clear").ok();
     let daemon = Daemon::testbed(&world::config(linked, world::ALL, 0));
     let random = SmallRng::seed_from_u64(seed + u64::from(linked));
-    let mut soak = Soak { world, daemon, linked, agent: None, random };
+    let card_agent = world.card.agent();
+    let mut soak = Soak { world, daemon, linked, agent: None, card_agent, random };
     soak.calm();
     assert_ne!(soak.world.settings(), originals);
 
@@ -42,12 +43,11 @@ fn soak(linked: bool) {
             soak.world.check(&soak.daemon);
         }
         rounds += 1;
-        early.get_or_insert_with(|| {
-            soak.calm();
-            Footprint::least(&soak.daemon)
-        });
+        soak.calm();
+        let footprint = Footprint::least(&soak.daemon);
+        println!("{:6.1} s: {footprint:?}", began.elapsed().as_secs_f64());
+        early.get_or_insert(footprint);
     }
-    soak.calm();
     let (early, late) = (early.unwrap(), Footprint::await_within(&soak.daemon, early.unwrap()));
     println!(
         "{} faults.\nAfter the first {}: {early:?}\nAt the end: {late:?}",

@@ -1,5 +1,6 @@
 //! The soak's host: its devices, cgroups and workloads, and what must hold of them throughout.
 
+use trimtab_tests::cards::{CALLS, Card};
 use trimtab_tests::cgroup::Cgroup;
 use trimtab_tests::daemon::{Daemon, sched};
 use trimtab_tests::guest::{Process, read, sh, wait_for, write};
@@ -9,14 +10,17 @@ use trimtab_tests::memtier::{self, DAMON_STAT, KDAMONDS, Zram};
 use trimtab_tests::offload::REGION;
 use trimtab_tests::shape::{Link, NullDisk, Transfer, tenant};
 use trimtab_tests::wake::soft_roce;
+use trimtab_tests::{place, steer, warm};
 
-/// Which of limits, memtier, wake and shape are on.
-pub const ALL: [bool; 4] = [true; 4];
+/// Which of limits, memtier, wake, shape, steer, warm, place and the card are on.
+pub const ALL: [bool; 8] = [true; 8];
+
+const EXPORT: &str = "[[card.export]]\nname = 'docs'\nfolder = '/usr/share/doc/bash'\n";
 
 pub const WITH_ENCLAVE: u32 = 2;
 
 /// `variant` changes a number in each section.
-pub fn config(linked: bool, on: [bool; 4], variant: u32) -> String {
+pub fn config(linked: bool, on: [bool; 8], variant: u32) -> String {
     let flow = |name: &str, cgroup: &str, rest: &str| {
         format!("[[shape.flow]]\nname = '{name}'\ncgroup = '{cgroup}'\n{rest}\n")
     };
@@ -34,6 +38,10 @@ pub fn config(linked: bool, on: [bool; 4], variant: u32) -> String {
             .replace("'db'", "'shop/db'"),
         "[wake]\nirqs = ['virtio*-input']\n".to_owned(),
         shape.concat(),
+        steer::config(steer::ADDRESS, "").replace("web/*", "shop/web"),
+        warm::config("shop/web", &format!("most = '{}MiB'", 8 << variant)),
+        place::config("shop/db", &format!("[place]\nrate = '{}MiB'", 16 << variant)),
+        format!("[[card]]\nname = 'nic'\nregion = 'file:/dev/shm/nic'\n{EXPORT}{CALLS}"),
     ];
     let enclave =
         "[[sched.enclave]]\nname = 'web'\ncpus = '1'\ncgroups = ['shop/web']\npolicy = 'fifo'";
@@ -50,6 +58,8 @@ pub struct World {
     store: Process,
     pub interrupted: Process,
     _reads: Process,
+    _servers: [Process; 2],
+    pub card: Card,
     _transfer: Transfer,
     pub app: App<2>,
     pub outsider: Cgroup,
@@ -82,6 +92,11 @@ impl World {
             witnesses: pinned.into_iter().chain([web.spin(nap)]).collect(),
             store: db.hotset("20 --pause-ms 50"),
             interrupted: Process::spawn("dd if=/dev/hwrng of=/dev/null bs=64"),
+            _servers: [
+                web.function(7000, "--mib 2"),
+                Process::ready("trimtab-load workers --workers 2"),
+            ],
+            card: Card::new("nic"),
             _reads: db.fio("--rate_iops 20"),
             _transfer: web.iperf("-b 1M"),
             app,
@@ -95,7 +110,7 @@ impl World {
     pub fn settings(&self) -> String {
         let cgroups = "/sys/fs/cgroup/shop /sys/fs/cgroup/shop/db /sys/fs/cgroup/shop/web /sys/fs/cgroup/outsider";
         sh(&format!(
-            "for at in {cgroups}; do grep -H '' $at/cpu.max* $at/memory.high $at/memory.max $at/io.max; done
+            "for at in {cgroups}; do grep -H '' $at/cpu.max* $at/memory.high $at/memory.max $at/io.max $at/cpuset.*.effective; done
              grep -H '' {DAMON_STAT} {KDAMONDS}/nr_kdamonds {}; tc qdisc show dev out; ls /run/trimtab/journal",
             self.affinity
         ))

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use rustix::net::{AddressFamily, SocketType};
 use trimtab_tests::daemon::Daemon;
-use trimtab_tests::guest::{sh, wait_until};
+use trimtab_tests::guest::{Process, sh, wait_until};
 use trimtab_tests::offload::{self, REGION, agent, await_engines};
+use trimtab_tests::shape::{Link, flow, tenant};
 use trimtab_tests::steer::{ADDRESS, await_backends, config, server_of, status, visit};
 
 use super::Farm;
@@ -86,5 +87,20 @@ fn hash_moves_only_the_clients_of_a_server_that_goes_and_it_all_shows_in_every_t
     await_engines("remote");
     wait_until("the agent's plan", || status()["method"] == "hash");
     assert_eq!(homes(), before);
+    daemon.stop();
+}
+
+#[test(DEVICES)]
+fn a_steered_connection_is_paced_in_its_servers_flow() {
+    let (_link, web) = (Link::new(1), tenant("web"));
+    let server = web.enter("iperf3 -s -i 0 -p 9000 >/dev/null");
+    let (_server, flow) = (Process::spawn(&server), flow("web", "out", "rate = '8Mbit'"));
+    let service = config("0.0.0.0:8080", "").replace("web/*", "web");
+    let daemon = Daemon::with_config(&[Link::STATED, &flow, &service].concat());
+    await_backends(1);
+    let report: serde_json::Value =
+        sh("ip netns exec peer iperf3 -J -R -t 2 -O 1 -c 10.88.1.1 -p 8080").json();
+    let mbit = report["end"]["sum_received"]["bits_per_second"].as_f64().unwrap() / 1e6;
+    crate::assert_near("the rate of its payload", mbit, 7.6, 0.6);
     daemon.stop();
 }

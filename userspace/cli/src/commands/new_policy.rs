@@ -31,6 +31,8 @@ const STARTERS: &[(&str, &str, &str)] = &[
     starter!("wake"),
     starter!("shape"),
     starter!("steer"),
+    starter!("warm"),
+    starter!("place"),
 ];
 
 /// Cargo refuses these for a program, or for a crate that depends on Trimtab's.

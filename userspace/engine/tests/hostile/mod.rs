@@ -6,7 +6,8 @@ use trimtab_engine::remote::decode;
 use trimtab_link::window::{Bus, Inbox, Line, Producer, Ring};
 use trimtab_policy::sched::{Decision, Sched};
 use trimtab_policy::{
-    CpuId, limits::Limits, memtier::Memtier, shape::Shape, steer::Steer, wake::Wake,
+    CpuId, limits::Limits, memtier::Memtier, place::Place, shape::Shape, steer::Steer, wake::Wake,
+    warm::Warm,
 };
 
 const RING: Ring = Ring { head: 0, first: 1, lines: 16 };
@@ -51,6 +52,8 @@ pub fn read_answers(mut bytes: &[u8]) -> usize {
                 | decode::<Memtier>(&message).is_some()
                 | decode::<Wake>(&message).is_some()
                 | decode::<Shape>(&message).is_some()
+                | decode::<Warm>(&message).is_some()
+                | decode::<Place>(&message).is_some()
                 | decode::<Steer>(&message).is_some(),
         );
     }

@@ -9,7 +9,7 @@ use std::fs;
 use std::os::unix::fs::{DirEntryExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use trimtab_policy::Pattern;
+use trimtab_policy::{Cpus, Pattern, Span};
 
 pub use names::spell;
 pub use paths::Paths;
@@ -77,6 +77,40 @@ impl Cgroup {
     /// The memory that it and its descendants have, in bytes.
     pub fn memory(&self) -> Option<u64> {
         self.read("memory.current")?.trim().parse().ok()
+    }
+
+    /// How much more `current` may hold under these limits, its own and those above it.
+    pub fn room_under(&self, limits: &[&str], current: &str) -> u64 {
+        let own = |cgroup: &Self| {
+            let number = |file: &str| cgroup.read(file)?.trim().parse::<u64>().ok();
+            let limit = limits.iter().filter_map(|file| number(file)).min()?;
+            Some(limit.saturating_sub(number(current)?))
+        };
+        self.lineage().iter().filter_map(own).min().unwrap_or(u64::MAX)
+    }
+
+    /// How much more memory it can take before it or an ancestor must give some up.
+    pub fn memory_room(&self) -> u64 {
+        self.room_under(&["memory.high", "memory.max"], "memory.current")
+    }
+
+    /// Its `cpu.max`, if that is a limit.
+    pub fn quota(&self) -> Option<Cpus> {
+        let text = self.read("cpu.max")?;
+        let (quota, period) = text.trim().split_once(' ')?;
+        Some(Cpus::of(Span::micros(quota.parse().ok()?), Span::micros(period.parse().ok()?)))
+    }
+
+    /// Those in it and below it.
+    pub fn processes(&self) -> Vec<u32> {
+        let lists: String =
+            self.descendants().iter().filter_map(|it| it.read("cgroup.procs")).collect();
+        lists.lines().filter_map(|pid| pid.parse().ok()).collect()
+    }
+
+    /// Its folder, to attach BPF to.
+    pub fn open(&self) -> std::io::Result<fs::File> {
+        fs::File::open(&self.folder)
     }
 
     /// Those that are inside no other, in order.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use rustix::event::{EventfdFlags, eventfd};
-use trimtab_policy::{Pattern, Span, Time};
+use trimtab_policy::{Pattern, Patterns, Span, Time};
 
 use super::Cgroup;
 use super::follower::{Folder, Follower, Levels, Signal};
@@ -55,6 +55,18 @@ impl Watch {
     /// What one of its patterns matched at the last listing.
     pub fn matching(&self, pattern: &Pattern) -> &[Cgroup] {
         self.matches.get(pattern).map_or(&[], Vec::as_slice)
+    }
+
+    /// The matches that are inside no other, each with the index of the first list that has it.
+    pub fn outermost<'a>(&self, lists: impl Iterator<Item = &'a Patterns>) -> Vec<(usize, Cgroup)> {
+        let (mut owners, mut all) = (HashMap::new(), Vec::new());
+        for (index, list) in lists.enumerate() {
+            for cgroup in list.0.iter().flat_map(|pattern| self.matching(pattern)) {
+                owners.entry(cgroup.id).or_insert(index);
+                all.push(cgroup.clone());
+            }
+        }
+        Cgroup::outermost(all).into_iter().map(|it| (owners[&it.id], it)).collect()
     }
 
     /// Becomes readable when [`Self::due`] has a time, and stays so until that is called.

@@ -71,8 +71,26 @@ impl Setting {
         // Unit tests have ordinary files.
         #[cfg(test)]
         file.set_len(0)?;
-        file.write_all(value.as_bytes())
+        // The kernel never sees a write of no bytes.
+        let written = file.write_all(if value.is_empty() { b"\n" } else { value.as_bytes() });
+        match path.file_name().and_then(|name| whole_cpuset(name.to_str()?)) {
+            Some(all) if written.is_err() && value.is_empty() => file.write_all(all.as_bytes()),
+            _ => written,
+        }
     }
+}
+
+/// For a cpuset's file, every CPU or node that there could be. The kernel does not let such a file be
+/// emptied while its cgroup has tasks, and this list has the same effect.
+fn whole_cpuset(file: &str) -> Option<String> {
+    let kind =
+        [("cpuset.cpus", "cpu"), ("cpuset.mems", "node")].into_iter().find(|it| it.0 == file)?.1;
+    fs::read_to_string(format!("/sys/devices/system/{kind}/possible")).ok()
+}
+
+/// Whether this list in a cpuset's file leaves the choice to the parent.
+pub fn is_unset_cpuset(file: &str, list: &str) -> bool {
+    list.is_empty() || whole_cpuset(file).is_some_and(|all| all.trim() == list)
 }
 
 /// Whether it wrote. A setting that has gone needs nothing.

@@ -10,7 +10,6 @@ use toml::Spanned;
 use trimtab_policy::limits::Limits;
 use trimtab_policy::{Bytes, Cpus, Entry, Pattern, Patterns};
 
-use trimtab_subsystem::Section;
 use trimtab_subsystem::choice::{Choice, WrittenParams};
 use trimtab_subsystem::config::{Mistake, check_name, within};
 use trimtab_subsystem::foresight::Ceiling;
@@ -68,15 +67,7 @@ impl Config {
     }
 }
 
-impl Section for Config {
-    fn choice(&self) -> &Choice {
-        &self.choice
-    }
-
-    fn choice_mut(&mut self, _: usize) -> &mut Choice {
-        &mut self.choice
-    }
-}
+trimtab_subsystem::one_seat!(Config);
 
 /// The section as it is in the file.
 #[derive(Deserialize)]

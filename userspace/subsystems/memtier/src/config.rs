@@ -8,7 +8,6 @@ use toml::Spanned;
 use trimtab_policy::memtier::Memtier;
 use trimtab_policy::{Bytes, Entry, Pattern, Rate, Span};
 
-use trimtab_subsystem::Section;
 use trimtab_subsystem::choice::{Choice, WrittenParams};
 use trimtab_subsystem::config::{Mistake, number, within};
 
@@ -30,15 +29,7 @@ pub struct Whole {
     pub terms: Terms,
 }
 
-impl Section for Config {
-    fn choice(&self) -> &Choice {
-        &self.choice
-    }
-
-    fn choice_mut(&mut self, _: usize) -> &mut Choice {
-        &mut self.choice
-    }
-}
+trimtab_subsystem::one_seat!(Config);
 
 /// The section as it is in the file.
 #[derive(Deserialize)]

@@ -11,6 +11,7 @@ use anyhow::{Context, Result, bail};
 use tracing::{error, info, warn};
 use trimtab_engine::Handle;
 use trimtab_link::{Closed, Link, Step};
+use trimtab_machinery::board::{ENCLAVES, Notice, Reserve};
 use trimtab_machinery::station::Standing;
 use trimtab_machinery::topology::Topology;
 use trimtab_machinery::{Backoff, crew, local_agent, now};
@@ -22,7 +23,9 @@ use trimtab_subsystem::{Mode, Seats};
 
 use crate::census::find_user;
 use crate::config::Division;
-use crate::mechanism::{Bounds, Enclave, Exit, HintPages, MAX_ENCLAVES, Scheduler, Session};
+use crate::mechanism::{
+    Bounds, Enclave, Exit, HintPages, MAX_ENCLAVES, Scheduler, Session, Territory,
+};
 use crate::rehearsal::first_plan;
 
 /// What lasts while the subsystem is off, or restarts.
@@ -43,6 +46,7 @@ pub struct Attachment {
     /// By seat, the name and the first plan of the policy that was last given it.
     pub seated: BTreeMap<usize, (String, Plan)>,
     division: Option<(Bounds, Division)>,
+    _reserves: Vec<Notice<Reserve>>,
     backoff: Backoff,
     retry_at: Option<Time>,
 }
@@ -51,7 +55,16 @@ impl Attachment {
     pub fn new(mode: Mode, history: Rc<RefCell<History>>) -> Self {
         let (scheduler, seated, division, retry_at) = Default::default();
         let backoff = Backoff::new(Span::secs(1), Span::secs(60));
-        Self { mode, history, scheduler, seated, division, backoff, retry_at }
+        Self {
+            mode,
+            history,
+            scheduler,
+            seated,
+            division,
+            _reserves: Vec::new(),
+            backoff,
+            retry_at,
+        }
     }
 
     pub fn enclave(&self, index: usize) -> Option<&Arc<Enclave>> {
@@ -87,6 +100,10 @@ impl Attachment {
             scheduler.set_bounds(bounds);
             scheduler.set_lenders(&division.lenders);
         }
+        let enclaves = division.enclaves.iter().filter(|_| self.mode != Mode::Observe);
+        let post =
+            |it: &Territory| ENCLAVES.post(Reserve { cgroups: it.cgroups.clone(), cpus: it.cpus });
+        self._reserves = enclaves.map(post).collect();
         self.division = Some((bounds, division));
         Ok(())
     }

@@ -11,7 +11,6 @@ use toml::Spanned;
 use trimtab_policy::shape::{Class, Shape, Terms};
 use trimtab_policy::{Bytes, Entry, Pattern, Rate, Span, did_you_mean};
 
-use trimtab_subsystem::Section;
 use trimtab_subsystem::choice::{Choice, WrittenParams};
 use trimtab_subsystem::config::{Mistake, check_name, number, within};
 
@@ -69,15 +68,7 @@ impl Config {
     }
 }
 
-impl Section for Config {
-    fn choice(&self) -> &Choice {
-        &self.choice
-    }
-
-    fn choice_mut(&mut self, _: usize) -> &mut Choice {
-        &mut self.choice
-    }
-}
+trimtab_subsystem::one_seat!(Config);
 
 /// The section as it is in the file.
 #[derive(Deserialize)]

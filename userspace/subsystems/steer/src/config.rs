@@ -7,9 +7,8 @@ use serde::{Deserialize, Serialize};
 use toml::Spanned;
 use trimtab_policy::steer::Steer;
 use trimtab_policy::{Entry, Patterns};
-use trimtab_subsystem::Section;
 use trimtab_subsystem::choice::{Choice, WrittenParams};
-use trimtab_subsystem::config::{Mistake, address, check_name, number, within};
+use trimtab_subsystem::config::{Mistake, address, below_the_root, check_name, number, within};
 
 use crate::abi::TT_MAX_SERVICES;
 
@@ -32,15 +31,7 @@ pub struct Config {
     pub services: Vec<Spec>,
 }
 
-impl Section for Config {
-    fn choice(&self) -> &Choice {
-        &self.choice
-    }
-
-    fn choice_mut(&mut self, _: usize) -> &mut Choice {
-        &mut self.choice
-    }
-}
+trimtab_subsystem::one_seat!(Config);
 
 /// The section as it is in the file.
 #[derive(Deserialize)]
@@ -82,15 +73,9 @@ impl WrittenService {
                 format!("the service `{}` has this address too", other.name),
             ));
         }
-        let patterns = &self.cgroups.get_ref().0;
-        if patterns.is_empty() || patterns.iter().any(|it| it.is_root()) {
-            return Err(Mistake::at(
-                &self.cgroups,
-                r#"name the servers' cgroups, as in ["web.slice/*"]"#,
-            ));
-        }
+        let cgroups = below_the_root(self.cgroups, "servers", "web.slice/*")?;
         let port = within(self.port, 1..=65535)?.map(|port| port as u16);
-        Ok(Spec { name: self.name.into_inner(), listen, cgroups: self.cgroups.into_inner(), port })
+        Ok(Spec { name: self.name.into_inner(), listen, cgroups, port })
     }
 }
 

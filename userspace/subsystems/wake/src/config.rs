@@ -5,7 +5,6 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 use trimtab_policy::{Entry, wake::Wake};
-use trimtab_subsystem::Section;
 use trimtab_subsystem::choice::{Choice, WrittenParams};
 use trimtab_subsystem::config::Mistake;
 
@@ -17,15 +16,7 @@ pub struct Config {
     pub irqs: Vec<String>,
 }
 
-impl Section for Config {
-    fn choice(&self) -> &Choice {
-        &self.choice
-    }
-
-    fn choice_mut(&mut self, _: usize) -> &mut Choice {
-        &mut self.choice
-    }
-}
+trimtab_subsystem::one_seat!(Config);
 
 /// The section as it is in the file.
 #[derive(Deserialize)]

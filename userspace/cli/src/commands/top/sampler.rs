@@ -162,12 +162,9 @@ impl Line {
                 path,
             ];
         }
-        let percent = |max: String| {
-            let (quota, period) = max.trim().split_once(' ')?;
-            Some(format!("{:.0}", 100.0 * quota.parse::<f64>().ok()? / period.parse::<f64>().ok()?))
-        };
+        let percent = |quota| format!("{:.0}", 100.0 * f64::from(quota));
         let weight = cgroup.read("cpu.weight").map_or_else(dash, |weight| weight.trim().to_owned());
-        vec![path, cpu, weight, cgroup.read("cpu.max").and_then(percent).unwrap_or_else(dash), wait]
+        vec![path, cpu, weight, cgroup.quota().map_or_else(dash, percent), wait]
     }
 }
 

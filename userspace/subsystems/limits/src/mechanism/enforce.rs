@@ -25,6 +25,7 @@ fn cause(seat: &Seat, limit: u64, covering: bool, asked: Option<Cause>) -> Cause
     match asked {
         _ if covering => Cause::Fallback,
         _ if !differs(seat.wish) => asked.unwrap_or(Cause::Start),
+        _ if seat.lift > seat.wish && limit > seat.wish => Cause::Call,
         _ if !differs(seat.ceiling) => Cause::Ceiling,
         _ if limit < seat.wish => Cause::Budget,
         _ if seat.need > seat.floor => Cause::InUse,

@@ -28,6 +28,8 @@ pub struct Seat {
     /// The part of that which it is using.
     pub warm: u64,
     pub wish: u64,
+    /// What it is to have for a call that is expected, if nobody else wants that.
+    pub lift: u64,
     /// What is left above the floors is split in proportion to this. Zero counts as one.
     pub weight: u64,
     /// `None` while it has none.
@@ -45,6 +47,10 @@ pub struct Seat {
 
 impl Seat {
     fn wanted(&self, covering: bool) -> u64 {
+        self.wished(covering).max(self.lift.min(self.ceiling))
+    }
+
+    fn wished(&self, covering: bool) -> u64 {
         let wish = if covering { u64::MAX } else { self.wish };
         wish.max(self.need).max(self.floor).min(self.ceiling).max(self.minimum)
     }
@@ -139,7 +145,9 @@ impl Ledger {
         for claim in rounds {
             split.raise_to(self.seats.values().map(|seat| claim(seat).min(seat.target)));
         }
-        split.raise_by_weight(self.seats.values().map(|seat| (seat.target, seat.weight)));
+        let wished = |seat: &Seat| (seat.target.min(seat.wished(covering)), seat.weight);
+        split.raise_by_weight(self.seats.values().map(wished));
+        split.raise_to(self.seats.values().map(|seat| seat.target));
         for (seat, given) in self.seats.values_mut().zip(split.given()) {
             seat.target = (given / unit * unit).max(seat.minimum);
         }

@@ -60,6 +60,8 @@ pub enum Cause {
     Ceiling,
     InUse,
     Start,
+    /// A call is expected.
+    Call,
     Fallback,
 }
 

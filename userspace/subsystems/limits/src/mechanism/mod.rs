@@ -9,6 +9,7 @@ mod herald;
 mod kernel;
 mod lease;
 mod ledger;
+mod lifts;
 mod member;
 mod membership;
 mod needs;
@@ -71,6 +72,7 @@ pub struct Limiter {
     apps: Vec<App>,
     nr_configured: usize,
     lease: Lease,
+    lifts: lifts::Lifts,
     accounts: Vec<Account>,
     members: BTreeMap<u64, Member>,
     covering: bool,
@@ -115,6 +117,7 @@ impl Limiter {
             apps: Vec::new(),
             nr_configured: 0,
             lease: Lease::default(),
+            lifts: Default::default(),
             accounts: Vec::new(),
             members: BTreeMap::new(),
             covering: false,
@@ -209,6 +212,7 @@ impl Limiter {
             self.follow_roster(Some(now))?;
         }
         self.review_openings(now, ticked)?;
+        self.follow_forecasts(now);
         let hurried = self.settle(now, ticked, events)?;
         std::mem::take(&mut self.breached)
             .into_iter()

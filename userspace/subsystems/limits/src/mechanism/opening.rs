@@ -4,6 +4,7 @@
 //! Its limits go on moving in the ledger meanwhile. What it uses past them is paid for, or ends the opening.
 
 use trimtab_machinery::Result;
+use trimtab_machinery::board::VISITORS;
 use trimtab_policy::{Bytes, Cpus, Span, Time};
 
 use super::Limiter;
@@ -56,6 +57,9 @@ impl Limiter {
         let Some(member) = self.members.get(&id) else { return Ok(()) };
         // The kubelet limits each container inside a pod, and those limits are what its programs read.
         if self.custody.journal.is_none() || self.is_leased(member.app) || now < member.rested_at {
+            return Ok(());
+        }
+        if VISITORS.read(|it| Some(*it)).contains(&pid) {
             return Ok(());
         }
         let is_new = self.openings.insert(id);

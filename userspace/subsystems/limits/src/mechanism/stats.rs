@@ -115,6 +115,7 @@ impl Cause {
             Self::Ceiling => "that is its ceiling",
             Self::InUse => "it has nearly that much that cannot be dropped",
             Self::Start => "that is its starting value",
+            Self::Call => "a call to it was expected",
             Self::Fallback => "no policy was deciding, so the budget was split evenly",
         }
     }

@@ -65,7 +65,7 @@ pub struct Suspect {
 }
 
 /// Shared memory with no name goes with the last process that maps it. A file in tmpfs does not.
-fn maps_nameless_memory(pid: &str) -> bool {
+fn maps_nameless_memory(pid: u32) -> bool {
     let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
     let is_shared = |line: &str| line.split(' ').nth(1).is_some_and(|mode| mode.ends_with('s'));
     String::from_utf8_lossy(&maps).lines().any(|it| it.ends_with("(deleted)") && is_shared(it))
@@ -73,11 +73,9 @@ fn maps_nameless_memory(pid: &str) -> bool {
 
 impl Suspect {
     pub fn examine(cgroup: &Cgroup, [pinned, growth, floor, budget]: [Bytes; 4]) -> Self {
-        let lists: Vec<String> =
-            cgroup.descendants().iter().filter_map(|it| it.read("cgroup.procs")).collect();
         let shmem = Bytes(field(&cgroup.read("memory.stat").unwrap_or_default(), "shmem"));
         let (mut worst, mut nameless, mut immune) = (None, Bytes(0), Bytes(0));
-        for pid in lists.iter().flat_map(|list| list.lines()).take(PROCESSES_READ) {
+        for pid in cgroup.processes().into_iter().take(PROCESSES_READ) {
             let read = |file| fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default();
             let [status, adjustment] = ["status", "oom_score_adj"]
                 .map(|it| String::from_utf8_lossy(&read(it)).into_owned());

@@ -55,10 +55,9 @@ impl Tierer {
 
     /// For one process in or below a cgroup; by default its largest.
     pub fn heat(&self, cgroup: &Cgroup, pid: Option<u32>, width: usize) -> Result<Heat> {
-        let lists: Vec<String> =
-            cgroup.descendants().iter().filter_map(|cgroup| cgroup.read("cgroup.procs")).collect();
-        let inside = lists.iter().flat_map(|list| list.lines()).filter_map(|pid| pid.parse().ok());
-        let tiered = inside
+        let tiered = cgroup
+            .processes()
+            .into_iter()
             .filter(|inside| pid.is_none_or(|pid| pid == *inside))
             .filter_map(|pid| self.census.processes.get_key_value(&pid));
         let Some((&pid, process)) = tiered.max_by_key(|(_, process)| process.bytes) else {

@@ -8,8 +8,8 @@ use trimtab_memtier_pages::damon::{self, Damon, KDAMONDS, STAT_SWITCH, TARGETS};
 use trimtab_policy::memtier::Memtier;
 use trimtab_policy::{Span, Subsystem, Time};
 
-use super::worker::Worker;
 use trimtab_machinery::journal::{Journal, Setting};
+use trimtab_machinery::worker::Worker;
 use trimtab_machinery::{Doing, Error, Result};
 
 const RETAKE: Span = Span::secs(2);

@@ -13,7 +13,6 @@ mod segment;
 mod stats;
 mod swap_cache;
 mod target;
-mod worker;
 
 use std::collections::{BTreeMap, HashMap};
 use std::os::fd::{AsFd, OwnedFd};
@@ -36,10 +35,11 @@ use segment::Segment;
 pub use stats::{MemtierStats, TargetCounters, TargetStats};
 use target::Ward;
 pub use target::{Target, Terms};
-use worker::Worker;
 
+use trimtab_machinery::board::{Notice, SLOW_NODES};
 use trimtab_machinery::cgroups::{Cgroup, Watch};
 use trimtab_machinery::station::{Mechanism, bulk_nice};
+use trimtab_machinery::worker::Worker;
 use trimtab_machinery::{Doing, Result};
 
 /// The guardian must hear from us this often.
@@ -65,6 +65,7 @@ pub struct Tierer {
     observing: bool,
     covering: bool,
     wards: Vec<Ward>,
+    _slow_nodes: Vec<Notice<u32>>,
     /// Tells a worker's result from one for an earlier config.
     generation: u64,
     segments: BTreeMap<Key, Segment>,
@@ -95,6 +96,7 @@ impl Tierer {
             observing,
             covering: false,
             wards: Vec::new(),
+            _slow_nodes: Vec::new(),
             generation: 0,
             segments: BTreeMap::new(),
             keys: HashMap::new(),
@@ -130,6 +132,11 @@ impl Tierer {
             return Ok(is_news);
         }
         self.forget(|_| true, &mut Vec::new());
+        let node = |(target, _): &(Target, Terms)| match target.slow {
+            Tier::Node(node) if !self.observing => Some(SLOW_NODES.post(node)),
+            _ => None,
+        };
+        self._slow_nodes = targets.iter().filter_map(node).collect();
         self.cgroups.follow(targets.iter().map(|(target, _)| &target.cgroup));
         self.wards = targets
             .iter()

@@ -47,15 +47,10 @@ pub fn number(cgroup: &Cgroup, file: &str) -> Option<u64> {
 /// What may go to a cgroup's swap or come from it, under its own limits and those above it. The
 /// kernel keeps to memory.swap.max by itself, but past memory.swap.high it only stalls the cgroup.
 pub fn headroom(cgroup: &Cgroup, direction: Direction) -> u64 {
-    let (limits, current): (&[&str], _) = match direction {
-        Direction::Demote => (&["memory.swap.high"], "memory.swap.current"),
-        _ => (&["memory.high", "memory.max"], "memory.current"),
-    };
-    let own = |cgroup: &Cgroup| {
-        let limit = limits.iter().filter_map(|file| number(cgroup, file)).min()?;
-        Some(limit.saturating_sub(number(cgroup, current)?))
-    };
-    cgroup.lineage().iter().filter_map(own).min().unwrap_or(u64::MAX)
+    match direction {
+        Direction::Demote => cgroup.room_under(&["memory.swap.high"], "memory.swap.current"),
+        _ => cgroup.memory_room(),
+    }
 }
 
 /// What one cgroup has, in bytes.

@@ -1,6 +1,7 @@
 //! Finds each flow's cgroup, and the ways by which its traffic can get past its limit.
 
 use std::fs;
+use std::path::Path;
 
 use super::Shaper;
 use super::admission::Flow;
@@ -11,6 +12,7 @@ use super::resource::{Hardware, Resource, Stream};
 use crate::abi::TT_MAX_BINDINGS;
 use trimtab_machinery::Result;
 use trimtab_machinery::cgroups::Cgroup;
+use trimtab_machinery::procfs;
 use trimtab_policy::Pattern;
 
 /// How many of a cgroup's descendants, and of the processes in each, are looked at.
@@ -29,14 +31,10 @@ fn is_forwarded(cgroup: &Cgroup) -> bool {
             .take(FILES)
             .any(|file| fs::read_link(file.path()).is_ok_and(|it| it.ends_with("net/tun")))
     };
-    let namespace = |process: &str| fs::read_link(format!("/proc/{process}/ns/net")).ok();
-    let ours = namespace("self");
+    let is_elsewhere = |process: &str| procfs::has_other_network(&Path::new("/proc").join(process));
     cgroup.descendants().iter().take(SAMPLE).any(|cgroup| {
         let processes = cgroup.read("cgroup.procs").unwrap_or_default();
-        processes
-            .lines()
-            .take(SAMPLE)
-            .any(|it| namespace(it).is_some_and(|theirs| Some(theirs) != ours) || has_tap(it))
+        processes.lines().take(SAMPLE).any(|it| is_elsewhere(it) || has_tap(it))
     })
 }
 

@@ -81,12 +81,8 @@ impl Meter {
         let load = &mut self.load;
         [load.running, load.waiting, load.throttled] =
             [0, 1, 2].map(|at| Cpus::of(self.totals[at] - before[at], window.max(Span(1))));
-        let quota = |text: String| {
-            let (quota, period) = text.trim().split_once(' ')?;
-            Some(Cpus::of(Span::micros(quota.parse().ok()?), Span::micros(period.parse().ok()?)))
-        };
         if load.running > Cpus(0) {
-            load.quota = cgroup.read("cpu.max").and_then(quota);
+            load.quota = cgroup.quota();
         }
         self.at = now;
     }

@@ -12,9 +12,10 @@ mod stats;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::os::fd::{AsFd, OwnedFd};
 
+use trimtab_machinery::board::{Notice, SERVICES};
 use trimtab_machinery::cgroups::{Cgroup, Watch};
 use trimtab_machinery::station::Mechanism;
-use trimtab_machinery::{Error, Result, now, stand_ins};
+use trimtab_machinery::{Error, Result, now};
 use trimtab_policy::steer::{Decision, Event, Load, Plan, Refusal, ServiceId, Steer};
 use trimtab_policy::{Span, Time};
 
@@ -39,6 +40,7 @@ pub struct Steerer {
     observing: bool,
     cgroups: Watch,
     services: Vec<Service>,
+    _names: Vec<Notice<String>>,
     /// By inode.
     listeners: BTreeMap<u64, Listener>,
     /// By cgroup id.
@@ -77,6 +79,7 @@ impl Steerer {
             observing,
             cgroups,
             services,
+            _names: Vec::new(),
             listeners,
             meters,
             last_id,
@@ -116,7 +119,7 @@ impl Steerer {
             };
             self.services.push(service);
         }
-        stand_ins::set_steered(specs.iter().map(|it| it.name.clone()).collect());
+        self._names = specs.iter().map(|it| SERVICES.post(it.name.clone())).collect();
         self.cgroups.follow(specs.iter().flat_map(|it| &it.cgroups.0));
         self.take_roll(now());
         self.roll_at[0] = Time(0);
@@ -209,14 +212,6 @@ impl Steerer {
         self.matches(index)
             .iter()
             .any(|cgroup| backends.values().all(|it| it.owner.cgroup() != Some(cgroup)))
-    }
-}
-
-impl Drop for Steerer {
-    fn drop(&mut self) {
-        if !self.services.is_empty() {
-            stand_ins::set_steered(Vec::new());
-        }
     }
 }
 

@@ -5,8 +5,8 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io;
 use std::os::fd::AsFd;
 
+use trimtab_machinery::board::STAND_INS;
 use trimtab_machinery::cgroups::Cgroup;
-use trimtab_machinery::stand_ins;
 use trimtab_policy::Time;
 use trimtab_policy::steer::{BackendId, Event, Load};
 
@@ -73,7 +73,10 @@ impl Steerer {
 
     fn on_cards(&mut self, index: usize, now: Time) -> Vec<(u64, Owner)> {
         let spec = &self.services[index].spec;
-        let (wanted, all) = (Reach::of(spec.listen, false).takes, stand_ins::of(&spec.name));
+        let (wanted, all) = (
+            Reach::of(spec.listen, false).takes,
+            STAND_INS.read(|it| (it.service == spec.name).then(|| it.clone())),
+        );
         let usable = all.into_iter().filter_map(|it| {
             self.adopt(Holder::of(&it), now).ok().filter(|reach| reach.takes & wanted != 0)?;
             self.listeners.get_mut(&it.inode)?.stalled_beyond = it.stalled;
@@ -83,7 +86,7 @@ impl Steerer {
     }
 
     pub(super) fn count_changes(&self) -> u64 {
-        self.kernel.changes.read(0) + stand_ins::changes()
+        self.kernel.changes.read(0) + STAND_INS.changes()
     }
 
     fn follow(&mut self, index: usize, listening: &Listening, found: &mut Found, now: Time) {

@@ -9,8 +9,8 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
 
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+use trimtab_machinery::board::StandIn;
 use trimtab_machinery::cgroups::Cgroup;
-use trimtab_machinery::stand_ins::StandIn;
 use trimtab_machinery::{Error, Result, procfs};
 
 use crate::abi::{TT_TAKES_IPV4, TT_TAKES_IPV6};
@@ -99,12 +99,6 @@ impl Holder {
 /// The ports of the sockets that listen in our network namespace, by inode.
 pub struct Listening(HashMap<u64, u16>);
 
-fn processes(cgroup: &Cgroup) -> Vec<i32> {
-    let lists: String =
-        cgroup.descendants().iter().filter_map(|it| it.read("cgroup.procs")).collect();
-    lists.lines().filter_map(|pid| pid.parse().ok()).collect()
-}
-
 fn folder(pid: i32) -> std::path::PathBuf {
     Path::new("/proc").join(pid.to_string())
 }
@@ -129,7 +123,7 @@ impl Listening {
 
     /// All that a cgroup and those below it have.
     pub fn in_cgroup(&self, cgroup: &Cgroup) -> Vec<(u16, Holder)> {
-        self.held_by(processes(cgroup))
+        self.held_by(cgroup.processes().into_iter().map(u32::cast_signed))
     }
 
     /// Says who has a socket that overlaps a service's address, but for the sockets that are its own.
@@ -159,11 +153,7 @@ impl Listening {
 
 /// Whether a cgroup's processes are in another network namespace than ours.
 pub fn is_elsewhere(cgroup: &Cgroup) -> bool {
-    let namespace = |process: &Path| std::fs::read_link(process.join("ns/net")).ok();
-    let ours = namespace(Path::new("/proc/self"));
-    processes(cgroup)
-        .into_iter()
-        .any(|pid| namespace(&folder(pid)).is_some_and(|it| Some(it) != ours))
+    cgroup.processes().into_iter().any(|pid| procfs::has_other_network(&folder(pid.cast_signed())))
 }
 
 /// Those of a cgroup's sockets that a service is to use, or why that cannot be told.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::JoinHandle;
 
-use trimtab_machinery::crew;
+use crate::crew;
 
 type Job<S, R> = Box<dyn FnOnce(&mut S) -> R + Send>;
 
@@ -19,6 +19,7 @@ pub struct Worker<S, R> {
 }
 
 impl<S: Send + 'static, R: Send + 'static> Worker<S, R> {
+    /// The bell is an eventfd.
     pub fn start(name: &str, nice: i32, mut state: S, bell: Arc<OwnedFd>) -> io::Result<Self> {
         let ((jobs, queue), (done, results)) = (mpsc::channel::<Job<S, R>>(), mpsc::channel());
         let thread = crew::spawn(name, move || {
@@ -32,15 +33,18 @@ impl<S: Send + 'static, R: Send + 'static> Worker<S, R> {
         Ok(Self { jobs, results, thread, busy: false })
     }
 
+    /// Whether it has a job whose result has yet to be taken.
     pub fn is_busy(&self) -> bool {
         self.busy
     }
 
+    /// Gives it a job.
     pub fn submit(&mut self, job: impl FnOnce(&mut S) -> R + Send + 'static) {
         self.busy = true;
         self.jobs.send(Box::new(job)).expect("a worker has panicked");
     }
 
+    /// That of its job, once it is done.
     pub fn result(&mut self) -> Option<R> {
         assert!(!self.thread.is_finished(), "a worker has panicked");
         self.results.try_recv().ok().inspect(|_| self.busy = false)

@@ -1,0 +1,37 @@
+"""A stage of a chain: it renders a report from its records, and calls the next stage if there is one."""
+
+import http.client
+import http.server
+import json
+import re
+import sqlite3
+import sys
+import time
+
+RECORDS = [{"id": n, "name": f"item {n}", "price": n * 7 % 1000} for n in range(100_000)]
+STORE = sqlite3.connect(":memory:")
+STORE.execute("create table items (id integer primary key, name, price)")
+STORE.executemany("insert into items values (:id, :name, :price)", RECORDS)
+
+
+class Stage(http.server.BaseHTTPRequestHandler):
+    """Answers with the milliseconds that each later stage took, its own successors included."""
+
+    def do_GET(self) -> None:
+        rows = STORE.execute("select name, price from items where id < 2000 order by price")
+        re.findall(r"item \d+", json.dumps([rows.fetchall(), RECORDS[:2000]]))
+        times: list[float] = []
+        if self.path == "/chain" and len(sys.argv) > 2:
+            began = time.monotonic()
+            connection = http.client.HTTPConnection("127.0.0.1", int(sys.argv[2]))
+            connection.request("GET", "/chain")
+            later = json.load(connection.getresponse())
+            times = [1e3 * (time.monotonic() - began), *later]
+        self.send_response_only(200)
+        self.end_headers()
+        self.wfile.write(json.dumps(times).encode())
+
+
+server = http.server.HTTPServer(("127.0.0.1", int(sys.argv[1])), Stage)
+print("ready", flush=True)
+server.serve_forever()

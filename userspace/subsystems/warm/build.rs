@@ -1,0 +1,5 @@
+//! Compiles `bpf/warm/`.
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    trimtab_bpf_build::compile("warm")
+}
