@@ -45,10 +45,10 @@ impl Score {
         self.0.iter().flatten().copied()
     }
 
-    /// The least and the greatest figure, if the rule is to be trusted.
-    fn range(&self) -> Option<(Span, Span)> {
+    /// The least and the greatest figure, if the rule is to be trusted. That takes so many hits.
+    fn range(&self, needed: usize) -> Option<(Span, Span)> {
         let (hits, lately) = (self.hits().count(), self.0.iter().take(2).any(Option::is_some));
-        let is_trusted = hits >= 2 && 4 * hits >= 3 * self.0.len() && lately;
+        let is_trusted = hits >= needed && 4 * hits >= 3 * self.0.len() && lately;
         self.hits().min().zip(self.hits().max()).filter(|_| is_trusted)
     }
 }
@@ -114,12 +114,13 @@ impl Freshen {
             remember(&mut service.gaps, gap, KEPT);
         }
         let mut expected = Vec::new();
-        if let Some((period, (_, error))) = median(&service.gaps).zip(service.period.range()) {
+        if let Some((period, (_, error))) = median(&service.gaps).zip(service.period.range(2)) {
             expected.push((id, period - error * 2, period + error * 2));
         }
         service.sequels.retain(|_, score| score.0.iter().take(3).any(Option::is_some));
         for (sequel, score) in &mut service.sequels {
-            let delays = score.range().map(|(least, most)| (*sequel, Span(least.0 / 2), most * 2));
+            // Among many pairs of services, some follow each other twice by chance.
+            let delays = score.range(3).map(|(least, most)| (*sequel, Span(least.0 / 2), most * 2));
             expected.extend(delays);
             // It counts as wrong until it comes true.
             remember(&mut score.0, None, KEPT);

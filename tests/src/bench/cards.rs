@@ -12,7 +12,7 @@ use crate::guest::{Process, sh, wait_until};
 use crate::load::{calls, mix};
 use crate::offload::await_engines;
 
-const MIB: f64 = 96.0;
+const MIB: f64 = 48.0;
 /// A line of 64 bytes each 50 ns, in MB a second.
 const BUS: f64 = 1280.0;
 const LINK: &str = "[link]\nregion = 'model:/dev/shm/nic'\n[[card]]\nname = 'nic'\n";
@@ -73,7 +73,7 @@ pub fn files() {
         sh("touch /tmp/go").ok();
         let mut reading = (readers > 0).then(|| Process::spawn(&line));
         let load =
-            "trimtab-load mix --load 0.005 --short-us 1 --long-share 0 --workers 1 --seconds 0.3";
+            "trimtab-load mix --load 0.005 --short-us 1 --long-share 0 --workers 1 --warm-up 0.01 --seconds 0.15";
         let report: mix::Report = sh(&probe.enter(load)).json();
         sh("rm /tmp/go").ok();
         reading.iter_mut().for_each(|it| _ = it.wait());
@@ -103,7 +103,7 @@ pub fn files() {
 
 /// CPU 0 is the host, 1 to 3 the card, and the rest the client's.
 pub fn calls() {
-    const RATES: [u32; 7] = [3000, 4500, 6000, 7000, 8000, 9000, 10_500];
+    const RATES: [u32; 6] = [3000, 4500, 5500, 6500, 8000, 9500];
     let heading: Vec<String> = RATES.iter().map(u32::to_string).collect();
     let table = Table::new(
         "The short p99 of Wave's mix as gRPC calls, in µs, by calls a second; lock-step, simulated bus",
@@ -122,7 +122,7 @@ pub fn calls() {
         let cells = RATES.map(|rate| {
             let line = format!("taskset -c 4-6 trimtab-load calls 127.0.0.1:50051 --rate {rate}");
             let report = (!is_swamped).then(|| sh(&line).json::<calls::Report>());
-            is_swamped = report.as_ref().is_none_or(|it| it.failed > 0 || it.short.p99 > 10_000.0);
+            is_swamped = report.as_ref().is_none_or(|it| it.failed > 0 || it.short.p99 > 5000.0);
             report.map_or("-".to_owned(), |it| format!("{:.0}", it.short.p99))
         });
         table.row(place, Some(cells.into()));

@@ -16,7 +16,7 @@ use trimtab_worker::{Call, Code, Status, Workers};
 
 use super::{Latency, Work, become_realtime, now, sleep_until, small_thread};
 
-const WARM_UP: u64 = 100_000_000;
+const WARM_UP: u64 = 50_000_000;
 const CONNECTIONS: usize = 4;
 
 #[derive(clap::Args)]
@@ -73,7 +73,7 @@ pub struct Args {
     /// Calls a second.
     #[arg(long)]
     rate: f64,
-    #[arg(long, default_value_t = 0.5)]
+    #[arg(long, default_value_t = 0.3)]
     seconds: f64,
 }
 

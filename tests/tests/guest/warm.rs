@@ -49,7 +49,9 @@ fn a_chain_and_a_period_are_learnt_on_an_agent_and_calls_then_wait_for_no_page()
 
     assert!(sh("trimtab why shop/b").ok().contains("a call was expected"));
     assert!(sh("trimtab top --once --interval 100ms").ok().contains("warm: freshen, on the agent"));
-    assert!(crate::metrics().contains("trimtab_warm_calls_total 30"));
+    let is_count =
+        |line: &str| line.starts_with("trimtab_warm_calls_total") && line.ends_with(" 30.0");
+    assert!(crate::metrics().lines().any(is_count), "{}", crate::metrics());
     sh("trimtab record --subsystem warm --duration 200ms /tmp/warm.rec && trimtab replay /tmp/warm.rec").ok();
     daemon.stop();
 }

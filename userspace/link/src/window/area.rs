@@ -50,7 +50,7 @@ pub struct Head {
 }
 
 fn checksum(body: &[u8]) -> u64 {
-    twox_hash::XxHash3_64::oneshot(body)
+    rapidhash::v3::rapidhash_v3(body)
 }
 
 /// Frames that are ready for the bus.

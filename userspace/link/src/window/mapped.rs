@@ -14,7 +14,7 @@ use std::time::Duration;
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use rustix::thread::futex;
 
-use super::bus::{Bus, Doorbell, Line};
+use super::bus::{Bus, Doorbell, Line, RawLine, to_words};
 use super::layout::{AGENT_HELLO, HOST_HELLO, MAGIC, REGION_BYTES};
 use super::spec::{Device, Register};
 
@@ -40,9 +40,13 @@ impl Mapping {
 
     #[inline]
     fn line(&self, line: usize) -> &[AtomicU64; 8] {
-        assert!(line < self.length / 64);
-        // SAFETY: it is in bounds and aligned, lives as long as `self`, and any bits are a value.
-        unsafe { self.base.add(line * 64).cast().as_ref() }
+        &self.lines()[line]
+    }
+
+    #[inline]
+    fn lines(&self) -> &[[AtomicU64; 8]] {
+        // SAFETY: they are in bounds and aligned, live as long as `self`, and any bits are a value.
+        unsafe { std::slice::from_raw_parts(self.base.cast().as_ptr(), self.length / 64) }
     }
 
     fn word(&self, offset: usize) -> &AtomicU32 {
@@ -297,6 +301,36 @@ impl Bus for Mapped {
             .iter()
             .zip(words)
             .for_each(|(word, value)| word.store(*value, Ordering::Relaxed));
+    }
+
+    /// With one fence for the whole run.
+    fn read_run(&self, first: usize, lines: &mut [RawLine]) {
+        let run = self.mapping.lines()[first..][..lines.len()].iter().zip(lines);
+        if let Kind::Pci { combining, .. } = self.kind {
+            for (words, bytes) in run {
+                let line = combining.then(|| device::read_at_once(words)).flatten();
+                let line =
+                    line.unwrap_or_else(|| words.each_ref().map(|it| it.load(Ordering::Relaxed)));
+                bytes.copy_from_slice(line.map(u64::to_le_bytes).as_flattened());
+            }
+            return device::after_reads();
+        }
+        for (words, bytes) in run {
+            for (word, bytes) in words.iter().zip(bytes.as_chunks_mut().0) {
+                *bytes = word.load(Ordering::Relaxed).to_le_bytes();
+            }
+        }
+        fence(Ordering::Acquire);
+    }
+
+    fn write_run(&self, first: usize, lines: &[RawLine]) {
+        fence(Ordering::Release);
+        for (words, bytes) in self.mapping.lines()[first..][..lines.len()].iter().zip(lines) {
+            words
+                .iter()
+                .zip(to_words(bytes))
+                .for_each(|(word, it)| word.store(it, Ordering::Relaxed));
+        }
     }
 
     #[inline]

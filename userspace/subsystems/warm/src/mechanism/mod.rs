@@ -161,7 +161,10 @@ impl Warmer {
     /// Says when the next ends.
     fn end_expectations(&mut self, now: Time) -> Option<Time> {
         for (id, target) in &mut self.targets {
-            let Some(ended) = target.expectation.take_if(|it| it.until <= now) else { continue };
+            // Whoever has asked is waiting to hear that the pages are there.
+            let is_fetching = target.is_fetching();
+            let is_over = |it: &mut Expectation| it.until <= now && (it.is_guess || !is_fetching);
+            let Some(ended) = target.expectation.take_if(is_over) else { continue };
             // A target that has been busy throughout has had no new call, and needs its pages.
             if target.is_called {
                 continue;
@@ -174,7 +177,11 @@ impl Warmer {
                 self.news.push(Event::Missed(TargetId(*id)));
             }
         }
-        self.targets.values().filter_map(|it| Some(it.expectation.as_ref()?.until)).min()
+        self.targets
+            .values()
+            .filter_map(|it| Some(it.expectation.as_ref()?.until))
+            .filter(|it| now < *it)
+            .min()
     }
 
     /// Warms the targets in or above a cgroup, or with `None` only looks.

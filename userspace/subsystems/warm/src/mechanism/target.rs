@@ -48,7 +48,7 @@ pub struct Target {
     pub credit: Credit,
     /// It has been called, and has yet to learn from that.
     pub is_called: bool,
-    /// Its memory at the last look, and the most that it has had since the last job.
+    /// Its memory at the last look, and the most that it has had since its pages were last looked at.
     memory: [u64; 2],
     pub calls: u64,
     pub expected: u64,
@@ -104,6 +104,11 @@ impl Target {
                 (memory + NOTICEABLE < most && self.expectation.is_none()).then_some(Job::Rest)
             }
         };
-        self.memory = [memory, if self.pending.is_some() { memory } else { most.max(memory) }];
+        self.memory = [memory, most.max(memory)];
+    }
+
+    /// For a look at its pages that is about to begin. Whatever it loses from now on calls for another.
+    pub fn mark_level(&mut self) {
+        self.memory = [self.cgroup.memory().unwrap_or(0); 2];
     }
 }

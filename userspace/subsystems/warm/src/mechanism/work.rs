@@ -27,6 +27,9 @@ impl Warmer {
         for target in self.targets.values_mut().filter(|it| it.running.is_none()) {
             let has_room = |job: &mut Job| running[kind(*job)] < MOST_RUNNING[kind(*job)];
             let Some(job) = target.pending.take_if(has_room) else { continue };
+            if matches!(job, Job::Rest | Job::Learn) {
+                target.mark_level();
+            }
             let (cgroup, most, bell) = (target.cgroup.clone(), target.most, Arc::clone(&self.bell));
             let (mut footprint, (done, outcome)) =
                 (std::mem::take(&mut target.footprint), mpsc::channel());
