@@ -40,16 +40,19 @@ test: guest
 	@scripts/test.sh $(ONLY)
 
 # PARTS="kernels soak" runs only those. docs/developing.md lists them.
-PARTS = more api perfetto cluster
+PARTS = more $(SCRIPTED)
+SCRIPTED = api perfetto cluster image
 test-more: guest
 	@$(if $(filter api,$(PARTS)),scripts/released.sh check)
 	@$(if $(filter perfetto,$(PARTS)),scripts/setup.sh perfetto && scripts/perfetto.sh)
-	@$(if $(filter-out api perfetto cluster,$(PARTS)),scripts/test.sh $(filter-out api perfetto cluster,$(PARTS)))
+	@$(if $(filter-out $(SCRIPTED),$(PARTS)),scripts/test.sh $(filter-out $(SCRIPTED),$(PARTS)))
 	@$(if $(filter cluster,$(PARTS)),scripts/cluster.sh)
+	@$(if $(filter image,$(PARTS)),scripts/image.sh)
 
 # SEED=N repeats the faults of an earlier run.
+MINUTES = 20
 soak: guest
-	@SOAK_SECONDS=1200 SEED=$(or $(SEED),$$(date +%s)) scripts/test.sh soak
+	@SOAK_SECONDS=$$(($(MINUTES) * 60)) SEED=$(or $(SEED),$$(date +%s)) scripts/test.sh soak
 
 fuzz: build
 	PROPTEST_CASES=$(or $(CASES),20000) PROPTEST_RNG_SEED=$(or $(SEED),$$(date +%s)) $(UNIT_TESTS)

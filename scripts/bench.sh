@@ -5,7 +5,7 @@
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
 
-[ $# -gt 0 ] || set -- versus4 versus16 versus64 switching latency requests locks predict watching trials memcached daemon curve cores limits answers members limits4 batches pages cache store step offload ring wake wake4 disk link tails accelerator steer files calls warm place placing replicas inputs cluster
+[ $# -gt 0 ] || set -- versus4 versus16 versus64 switching latency requests locks predict watching trials memcached daemon curve cores limits answers members limits4 batches pages cache store step offload ring wake wake4 disk link tails accelerator steer files calls warm place placing replicas inputs sizes cluster
 peers=(scx_bpfland scx_lavd scx_cosmos scx_rustland scx_layered)
 # The demo does not make a newcomer wait for the peers to build.
 if [ "$*" = demo ] && [ -z "${PEERS:-}" ]; then

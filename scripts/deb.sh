@@ -41,8 +41,9 @@ cat >"$tree/DEBIAN/control" <<-CONTROL
 	Section: admin
 	Priority: optional
 	Description: live CPU, memory and I/O policies for a stock Linux kernel
-	 Trimtab schedules tasks, sizes containers, tiers memory, wakes RDMA threads and
-	 shapes I/O, by policies written in Rust that can be swapped under load.
+	 Trimtab schedules tasks, sizes, warms and places containers, tiers memory, wakes
+	 RDMA threads, shapes I/O and shares ports, by policies written in Rust that can be
+	 swapped under load.
 	 Scheduling needs Linux 6.12 or newer, with sched_ext.
 CONTROL
 package=$RELEASE/trimtab_${version}_$architecture.deb

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Builds programs from the source of release dabb856, which it takes from the git history.
 # Usage: released.sh         caches its example policy and its agent, and prints their folder
+#        released.sh deb     caches its package, as revision 0, and prints its path
 #        released.sh check   compiles its own commands, agent and tests against today's libraries
 
 # shellcheck source=scripts/lib.sh
@@ -8,7 +9,7 @@
 
 COMMIT=dabb856
 built=$CACHE/released-$COMMIT
-lock_cache released
+lock_cache "released${1:-}"
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
@@ -26,6 +27,19 @@ if [ "${1:-}" = check ]; then
 	sed -i -E "s|^(trimtab-.* path = \")|\1$ROOT/|" Cargo.toml
 	cp "$ROOT/Cargo.lock" .
 	cargo check --quiet --workspace --all-targets --test guest --target-dir "$OUTSIDE"
+	exit
+fi
+
+if [ "${1:-}" = deb ]; then
+	if [ ! -d "$built-deb" ]; then
+		say "Building the release's package"
+		unpack
+		# Without optimising, it takes a fraction of the time.
+		export CARGO_TARGET_DIR=$work/target CARGO_PROFILE_RELEASE_OPT_LEVEL=0
+		make --silent build >&2
+		install -D -t "$built-deb" "$(scripts/deb.sh 0)"
+	fi
+	echo "$built-deb"/*.deb
 	exit
 fi
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what is missing on Debian 12 or 13. Elsewhere it lists what to install.
-# Usage: setup.sh PART...   where a part is build, guest, card, cluster, lockstep, kernel, pstates, perfetto, lint or bench.
+# Usage: setup.sh PART...   where a part is build, guest, card, cluster, image, lockstep, kernel, pstates, perfetto, lint or bench.
 
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
@@ -53,6 +53,7 @@ for part in "$@"; do
 		want openssl has openssl
 		want procps has pgrep
 		;;
+	image) want buildah has buildah ;;
 	lockstep)
 		want meson has_meson
 		want ninja-build has ninja
@@ -80,7 +81,7 @@ for part in "$@"; do
 		cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
 		;;
 	bench) want gnuplot-nox has gnuplot ;;
-	*) die "there is no part '$part'; choose from build, guest, card, cluster, lockstep, kernel, pstates, perfetto, lint and bench" ;;
+	*) die "there is no part '$part'; choose from build, guest, card, cluster, image, lockstep, kernel, pstates, perfetto, lint and bench" ;;
 	esac
 done
 [ ${#missing[@]} -gt 0 ] || exit 0

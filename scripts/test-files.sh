@@ -37,6 +37,7 @@ trap 'rm -rf "$work"' EXIT
 if [[ " $* " = *" packages "* ]]; then
 	say "Packaging"
 	for revision in 1 2; do mv "$(scripts/deb.sh "$revision")" "$installed/"; done
+	cp "$(scripts/released.sh deb)" "$installed/"
 	make --silent install DESTDIR="$work/root"
 	tar -C "$work/root" --owner 0 --group 0 -cf "$installed/make-install.tar" usr
 fi

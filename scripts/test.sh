@@ -42,7 +42,7 @@ boot() {
 	[[ $kernel != *-arm64 ]] || files=$ARM64_RELEASE/guest-files
 	for _ in $(seq "${REPEAT:-1}"); do all+=("$paths"); done
 	# shellcheck disable=SC2086,SC2068 # The machine and the paths are lists of words.
-	"$ROOT/scripts/guest.sh" --kernel "$kernel" $machine --bin "$files/." --timeout $((2400 * ${REPEAT:-1})) -- \
+	"$ROOT/scripts/guest.sh" --kernel "$kernel" $machine --bin "$files/." --timeout $(((2400 + ${SOAK_SECONDS:-0}) * ${REPEAT:-1})) -- \
 		env SOAK_SECONDS="${SOAK_SECONDS:-120}" SEED="${SEED:-1}" guest-tests run ${all[@]} \
 		</dev/null >"$logs/$$" 2>&1 || { verdict=FAILED && echo "$kernel $name" >>"$logs/failed"; }
 	printf '\n==> %s on Linux %s %s in %d s\n%s\n' "$name" "$kernel" $verdict $((SECONDS - began)) "$(cat "$logs/$$")"

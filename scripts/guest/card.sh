@@ -16,7 +16,8 @@ if [ $# = 0 ]; then
 	mkdir "$work"/{sys,proc,dev,www,desk,modules}
 	index=10
 	while read -r module; do
-		xz -dcf "$module" >"$work/modules/$((index++)).ko"
+		xz -dcf "$module" >"$work/modules/$index.ko"
+		index=$((index + 1))
 	done < <(modprobe -d "$kernel" -S "$(cat "$kernel/release")" -a --show-depends 9p 9pnet_fd |
 		awk '$1 == "insmod" && !seen[$2]++ { print $2 }')
 	cp "$kernel/busybox" "$("$ROOT/scripts/agent.sh" aarch64)" "$work/"

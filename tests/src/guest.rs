@@ -173,6 +173,13 @@ impl Process {
         serde_json::from_str(&self.line()).expect("a report")
     }
 
+    /// A size in its `status` file.
+    pub fn kib(&self, key: &str) -> usize {
+        let status = read(&format!("/proc/{}/status", self.pid()));
+        let line = status.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'));
+        line.and_then(|it| it.split_whitespace().next()?.parse().ok()).expect(key)
+    }
+
     pub fn threads(&self) -> Vec<u32> {
         let tasks = std::fs::read_dir(format!("/proc/{}/task", self.pid())).expect("a live child");
         tasks.flatten().filter_map(|task| task.file_name().to_str()?.parse().ok()).collect()

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::{Table, load};
 use crate::daemon::{Daemon, request};
-use crate::guest::{self, Process, rates, read, sh};
+use crate::guest::{self, Process, rates, sh};
 use crate::load::spin;
 
 pub fn run() {
@@ -26,11 +26,8 @@ pub fn run() {
 
     let daemon = Daemon::adopt("trimtab run");
     figure("Idle CPU", format!("{:.3}%", 100.0 * rates(10.0, || [daemon.process.cpu_time()])[0]));
-    let memory = read(&format!("/proc/{}/status", daemon.process.pid()));
-    let resident = memory.lines().find_map(|line| {
-        line.strip_prefix("VmRSS:")?.split_whitespace().next()?.parse::<f64>().ok()
-    });
-    figure("Idle resident memory", format!("{:.1} MiB", resident.expect("VmRSS") / 1024.0));
+    let resident = daemon.process.kib("VmRSS") as f64;
+    figure("Idle resident memory", format!("{:.1} MiB", resident / 1024.0));
 
     let handoff = || load::<f64>("handoff --seconds 3");
     let alone = handoff();

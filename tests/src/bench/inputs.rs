@@ -1,33 +1,21 @@
 //! Time and memory for each kind of input at a usual size, at ten times that, and past its limit.
 
-use std::process::{Command, Stdio};
-
 use rustix::process::Signal;
 
 use super::Table;
+use super::cost::Cost;
 use crate::cgroup::Cgroup;
 use crate::daemon::{Daemon, sched};
 use crate::guest::{Process, sh, wait_until, write};
 use crate::limits::{App, config};
-use crate::load::now;
 
 const FILE: &str = "/tmp/input";
 const JOURNAL: &str = "/run/trimtab/journal/limits";
 
 fn measure(table: &Table, what: &str, file: &str, args: &[&str], code: i32) {
-    let (bytes, began) = (std::fs::metadata(file).expect("the input").len(), now());
-    let mut command = Command::new("trimtab");
-    let child = command.args(args).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
-    let (pid, mut status) = (child.expect("trimtab").id() as i32, 0);
-    // SAFETY: zeros are a valid rusage, and both pointers are valid for the length of the call.
-    let usage = unsafe {
-        let mut usage: libc::rusage = std::mem::zeroed();
-        libc::wait4(pid, &raw mut status, 0, &raw mut usage);
-        usage
-    };
-    assert_eq!(status, code << 8, "{what}");
-    let figures =
-        [bytes as f64 / 1024.0, (now() - began) as f64 / 1e6, usage.ru_maxrss as f64 / 1024.0];
+    let bytes = std::fs::metadata(file).expect("the input").len();
+    let cost = Cost::of(args, code);
+    let figures = [bytes as f64 / 1024.0, cost.wall_ms, cost.peak_mib];
     table.row(what, Some(figures.map(|figure| format!("{figure:.0}")).to_vec()));
 }
 

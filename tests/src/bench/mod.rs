@@ -2,6 +2,7 @@
 
 pub mod cards;
 mod cores;
+mod cost;
 mod daemon;
 mod inputs;
 mod latency;
@@ -14,6 +15,7 @@ mod programs;
 mod proof;
 mod requests;
 mod shape;
+mod sizes;
 mod steer;
 mod switching;
 mod tails;
@@ -104,6 +106,8 @@ enum Suite {
     Link,
     /// Configs, recordings and journals, large and too large.
     Inputs,
+    /// Commands and subsystems with 50 services, and with 500.
+    Sizes,
     /// A short tour.
     Demo,
 }
@@ -150,6 +154,7 @@ pub fn run(args: &Args) {
             Suite::Disk => shape::disk(),
             Suite::Link => shape::link(),
             Suite::Inputs => inputs::run(),
+            Suite::Sizes => sizes::run(),
             Suite::Demo => latency::demo(),
         }
     }

@@ -8,7 +8,7 @@ use rand_distr::Exp1;
 
 use super::{Table, is_wanted};
 use crate::daemon::Daemon;
-use crate::guest::{Process, sh, write};
+use crate::guest::{Process, read, sh, write};
 use crate::limits::App;
 use crate::load::{now, sleep_until};
 use crate::warm::{config, status};
@@ -58,8 +58,14 @@ fn schedule(pattern: &str) -> Vec<(u64, usize)> {
     calls
 }
 
-/// Each stage's median time, and the mean of all their memory in MiB.
-fn measure(app: &App<3>, pattern: &str, goes_cold: bool) -> [f64; 4] {
+/// The pages that a service itself has waited for.
+fn major_faults(service: &Process) -> u64 {
+    let stat = read(&format!("/proc/{}/stat", service.pid()));
+    stat.split(' ').nth(11).and_then(|it| it.parse().ok()).expect("a count")
+}
+
+/// Each stage's median time with the faults of that call, and the mean of all their memory in MiB.
+fn measure(app: &App<3>, services: &[Process; 3], pattern: &str, goes_cold: bool) -> Vec<String> {
     let (start, is_chain) = (now(), pattern != "each at random");
     let (mut times, mut memory, mut chill_at) =
         ([const { Vec::new() }; 3], Vec::new(), [Some(start); 3]);
@@ -73,23 +79,27 @@ fn measure(app: &App<3>, pattern: &str, goes_cold: bool) -> [f64; 4] {
             memory.extend((times[0].len() >= LEARNING).then(|| app.parent.mib("memory.current")));
             sleep_until((start + at).min(now() + SECOND / 5));
         }
+        let before = services.each_ref().map(major_faults);
         for (stage, time) in
             (stage..).zip(get(7000 + stage as u16, if is_chain { "/chain" } else { "/" }))
         {
-            times[stage].push(time);
+            times[stage].push((time, major_faults(&services[stage]) - before[stage]));
             chill_at[stage] = Some(now() + LINGER);
         }
     }
-    let [a, b, c] = times.map(|mut all| {
-        all[LEARNING..].sort_by(f64::total_cmp);
-        all[(LEARNING + CALLS) / 2]
+    let cells = times.map(|mut all| {
+        eprintln!("DEBUG {all:.0?}");
+        all[LEARNING..].sort_by(|a, b| a.0.total_cmp(&b.0));
+        let (time, faults) = all[(LEARNING + CALLS) / 2];
+        format!("{time:.1} [{faults}]")
     });
-    [a, b, c, memory.iter().sum::<f64>() / memory.len() as f64]
+    let mean = memory.iter().sum::<f64>() / memory.len() as f64;
+    cells.into_iter().chain([format!("{mean:.1}")]).collect()
 }
 
 pub fn run() {
     let table = Table::new(
-        "The median first request of each stage in ms, and their mean memory; instruction-counted",
+        "The median first request of each stage in ms [its major faults], and their mean memory; instruction-counted",
         &["Calls, and services", "Python", "Python", "Node", "MiB", "Wrong guesses"],
     );
     sh(DISK).ok();
@@ -102,7 +112,7 @@ pub fn run() {
         "python3 /var/tmp/stage.py 7001 7002",
         "node /var/tmp/stage.js",
     ];
-    let _services = [0, 1, 2].map(|stage| Process::ready(&app.members[stage].enter(lines[stage])));
+    let services = [0, 1, 2].map(|stage| Process::ready(&app.members[stage].enter(lines[stage])));
     (0..20).for_each(|_| drop(get(7000, "/chain")));
     for (pattern, way) in [
         ("a chain, at random", "always warm"),
@@ -112,9 +122,9 @@ pub fn run() {
         ("each at random", "cold"),
         ("each at random", "warmed"),
     ] {
-        if is_wanted(way) {
+        if is_wanted(way) || is_wanted(&pattern.replace(',', "")) {
             let daemon = (way == "warmed").then(|| Daemon::with_config(&config("shop/*", "")));
-            let figures = measure(&app, pattern, way != "always warm").map(|it| format!("{it:.1}"));
+            let figures = measure(&app, &services, pattern, way != "always warm");
             let wrong =
                 daemon.as_ref().map_or("-".to_owned(), |_| status()["wrong_guesses"].to_string());
             table.row(

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 use trimtab_tests::daemon::{request, sched};
 use trimtab_tests::guest::{self, AS_NOBODY, sh, wait_until, write};
+use trimtab_tests::limits::{self, App};
 use trimtab_tests::load::spin::Report;
 
 use crate::spin;
@@ -35,8 +36,16 @@ fn hide_the_build() {
     sh("rm -f /usr/local/bin/trimtab /usr/local/bin/scx_trimtab; mkdir -p /etc/trimtab; rm -f /etc/trimtab/*").ok();
 }
 
+/// Revision 0 is release dabb856, and the others are this build.
 fn install(revision: u32) {
     sh(&format!("dpkg -i /usr/local/bin/trimtab_*-{revision}_amd64.deb")).ok();
+}
+
+pub fn start_with(revision: u32, config: &str) {
+    hide_the_build();
+    install(revision);
+    write("/etc/trimtab/trimtab.toml", config);
+    sh("systemctl start trimtab").ok();
 }
 
 fn status() -> Value {
@@ -83,6 +92,31 @@ fn the_package_runs_hardened_and_is_upgraded_downgraded_and_removed_under_load()
     });
     sh("dpkg --purge trimtab && test -f /etc/trimtab/trimtab.toml && ! test -e /sys/fs/bpf/trimtab").ok();
     assert_eq!(guest::scheduler(), None);
+    let gap = task.finish::<Report>().longest_gap_ms;
+    assert!(gap < 2000.0, "{gap}");
+}
+
+#[test(SYSTEMD)]
+fn a_running_release_is_upgraded_with_its_config_and_its_settings_are_put_back() {
+    let app = App::new(["web"]);
+    let web = &app.members[0];
+    web.set("cpu.max", "80000 100000");
+    let task = web.spin("--nap-us 20000");
+    start_with(0, &limits::config(1.0, 256, &sched("slo", "deadline = '1s'")));
+    for revision in [0, 1] {
+        let attachments = guest::enable_seq();
+        if revision > 0 {
+            install(revision);
+            assert_eq!(guest::enable_seq(), attachments + 1);
+        }
+        assert_eq!(sh("trimtab policies").ok().contains("freshen"), revision > 0);
+        await_policy("slo");
+        wait_until("an idle member's quota", || web.cpu_limit() < 0.3);
+        sh("trimtab status").ok();
+    }
+    sh("dpkg --purge trimtab").ok();
+    assert_eq!((guest::scheduler(), web.get("cpu.max")), (None, "80000 100000".to_owned()));
+    assert_eq!(web.get("memory.high"), "max");
     let gap = task.finish::<Report>().longest_gap_ms;
     assert!(gap < 2000.0, "{gap}");
 }

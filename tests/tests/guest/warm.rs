@@ -2,10 +2,10 @@
 
 use trimtab_tests::cgroup::Cgroup;
 use trimtab_tests::daemon::Daemon;
-use trimtab_tests::guest::{read, sh, wait_until, write};
+use trimtab_tests::guest::{rates, read, sh, wait_until, write};
 use trimtab_tests::limits::{self, App};
 use trimtab_tests::load::{now, sleep_until};
-use trimtab_tests::memtier::Zram;
+use trimtab_tests::memtier::{self, Zram};
 use trimtab_tests::offload::{REGION, agent, await_engines};
 use trimtab_tests::warm::{await_idle, call, config, status};
 
@@ -120,6 +120,22 @@ fn warming_takes_only_room_that_nobody_uses_and_limits_are_raised_for_it() {
     assert!(app.members.iter().map(Cgroup::cpu_limit).sum::<f64>() <= 1.0);
     assert!(call(7000)[0].major_faults < 800);
     wait_until("its quota to fall", || a.cpu_limit() < 0.1);
+    daemon.stop();
+}
+
+#[test(WARMING)]
+fn tiering_leaves_a_warmed_service_alone_until_its_call_has_ended() {
+    let (_swap, db) = (Zram::new(128), [Cgroup::new("db")]);
+    let _service = db[0].function(7000, "--mib 16");
+    let daemon = Daemon::with_config(&memtier::reclaiming("swap", &config("db", ON_REQUEST)));
+    chill(&db);
+    call(7000);
+    chill(&db);
+    sh("trimtab warm db --within 60s").ok();
+    let [leaving] =
+        rates(12.0, || [db[0].mib("memory.swap.current") - db[0].mib("memory.current")]);
+    assert!(leaving < 0.2 && call(7000)[0].major_faults < 400, "{leaving} MiB a second");
+    wait_until("it to be tiered", || db[0].mib("memory.current") < 10.0);
     daemon.stop();
 }
 

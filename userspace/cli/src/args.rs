@@ -11,7 +11,7 @@ use trimtab_policy::Span;
 use trimtab_subsystem::choice::Setting;
 use trimtab_subsystem::{Home, Policies};
 
-/// Change how a stock Linux kernel schedules tasks, sizes containers, tiers memory, wakes RDMA threads and shapes I/O, live, with policies written in Rust
+/// Change how a stock Linux kernel shares out CPUs, memory, I/O and connections, live, with policies written in Rust
 #[derive(Parser)]
 #[command(name = "trimtab", version)]
 pub struct Cli {

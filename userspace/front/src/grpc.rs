@@ -13,7 +13,9 @@ pub const PREFIX: usize = 5;
 
 /// The value of `grpc-timeout`: up to eight digits, and a unit.
 pub fn timeout(value: &[u8]) -> Option<Duration> {
-    let (unit, digits) = value.split_last().filter(|(_, digits)| digits.len() <= 8)?;
+    let (unit, digits) = value
+        .split_last()
+        .filter(|(_, digits)| digits.len() <= 8 && digits.iter().all(u8::is_ascii_digit))?;
     let count: u64 = str::from_utf8(digits).ok()?.parse().ok()?;
     Some(match unit {
         b'H' => Duration::from_secs(count * 3600),
@@ -59,6 +61,8 @@ pub fn respond(client: &mut SendResponse<Bytes>, code: u8, bytes: &[u8]) -> Resu
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
     #[test]
@@ -70,5 +74,20 @@ mod tests {
         assert_eq!(code(&[0, 0, 0, 0, 1, 9]), Ok(1));
         assert_eq!([code(&[0, 0]), code(&[0, 0, 0, 0, 2, 9])], [Err(Code::Internal); 2]);
         assert_eq!([code(&[1, 0, 0, 0, 0]), code(&[0; 10])], [Err(Code::Unimplemented); 2]);
+    }
+
+    proptest! {
+        #[test]
+        fn a_timeout_is_digits_and_a_unit(digits in "[0-9+ é-]{0,3}[0-9]{0,8}", unit in "[HMSmunx]") {
+            let is_count = (1..=8).contains(&digits.len()) && digits.bytes().all(|it| it.is_ascii_digit());
+            let read = timeout(format!("{digits}{unit}").as_bytes());
+            prop_assert_eq!(read.is_some(), is_count && unit != "x");
+        }
+
+        #[test]
+        fn only_a_whole_plain_message_is_taken(body in prop::collection::vec(0..3u8, 0..9)) {
+            let is_whole = body.len() >= PREFIX && body[..PREFIX] == [0, 0, 0, 0, (body.len() - PREFIX) as u8];
+            prop_assert_eq!(message(&body).ok(), is_whole.then(|| &body[PREFIX..]));
+        }
     }
 }

@@ -78,3 +78,31 @@ pub fn dial(address: SocketAddr) -> io::Result<OwnedFd> {
         Err(error) => Err(error.into()),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn a_note_reads_back_and_a_damaged_one_is_passed_over_or_is_still_a_note(
+            id: u64, text: String, address: std::net::SocketAddrV4, micros: u32, at: prop::sample::Index, byte: u8,
+        ) {
+            for note in [
+                Note::Offer(id, Offer::Export(text.clone())),
+                Note::Offer(id, Offer::Calls(address.into(), Span::micros(micros.into()))),
+                Note::State(id, State::Failed(text.clone())),
+            ] {
+                let mut bytes = serde_json::to_vec(&note).unwrap();
+                prop_assert_eq!(Note::read(&bytes), Some(note));
+                prop_assert_eq!(Note::read(&bytes[..at.index(bytes.len())]), None);
+                *at.get_mut(&mut bytes) = byte;
+                if let Some(other) = Note::read(&bytes) {
+                    prop_assert_eq!(Note::read(&serde_json::to_vec(&other).unwrap()), Some(other));
+                }
+            }
+        }
+    }
+}

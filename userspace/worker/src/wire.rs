@@ -85,6 +85,8 @@ impl ReplyHead {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
     #[test]
@@ -94,5 +96,19 @@ mod tests {
         assert_eq!(CallHead::read(call.to_bytes()), Some(call));
         assert_eq!(CallHead::read(CallHead { request: LONGEST + 1, ..call }.to_bytes()), None);
         assert_eq!(ReplyHead::read([2; HEAD]), None);
+    }
+
+    proptest! {
+        #[test]
+        fn any_head_that_is_taken_is_within_the_limit_and_means_the_same_again(mut head: [u8; HEAD]) {
+            // Or hardly any would pass.
+            (head[0], head[1], head[7]) = (head[0] % 2, head[1] % 5, head[7] % 2);
+            if let Some(call) = CallHead::read(head) {
+                prop_assert!(call.request <= LONGEST && call.to_bytes() == head);
+            }
+            if let Some(reply) = ReplyHead::read(head) {
+                prop_assert!(reply.length <= LONGEST && ReplyHead::read(reply.to_bytes()) == Some(reply));
+            }
+        }
     }
 }

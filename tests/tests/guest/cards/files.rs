@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 
 use trimtab_tests::cards::{Card, export};
 use trimtab_tests::daemon::Daemon;
-use trimtab_tests::guest::{sh, wait_until, write};
+use trimtab_tests::guest::{Process, sh, wait_until, write};
 
 #[test(CARDS)]
 fn ordinary_programs_use_an_export_and_what_they_synced_outlasts_the_card() {
@@ -110,4 +110,17 @@ fn nothing_outside_an_export_can_be_reached() {
     client.ask(72, &[&[0; 4], &text("../made"), &0o777u32.to_le_bytes(), &[0; 4]]);
     sh("test ! -e /srv/made").ok();
     daemon.stop();
+}
+
+#[test(SYSTEMD)]
+fn the_unit_may_confine_a_file_server() {
+    let card = Card::new("nic");
+    let config = card.config(&export("shelf", "")).replace("model:/dev/shm", "file:/run/trimtab");
+    write("/srv/shelf/file", "served");
+    crate::systemd::start_with(1, &config);
+    let _agent = Process::spawn("trimtab-agent --link file:/run/trimtab/nic --folder /run/nic");
+    card.await_ready();
+    let _mount = card.mount("shelf");
+    assert_eq!(sh("cat /mnt/shelf/file").ok(), "served");
+    sh("dpkg --purge trimtab && rm /run/trimtab/nic /etc/trimtab/trimtab.toml").ok();
 }

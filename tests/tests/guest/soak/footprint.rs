@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 use trimtab_tests::daemon::Daemon;
-use trimtab_tests::guest::{read, sh, wait_for};
+use trimtab_tests::guest::{sh, wait_for};
 use trimtab_tests::memtier::KDAMONDS;
 
 #[derive(Debug, Clone, Copy)]
@@ -23,10 +23,7 @@ impl Footprint {
     fn of(daemon: &Daemon) -> Self {
         let folder = format!("/proc/{}", daemon.process.pid());
         let list = |name: &str| std::fs::read_dir(format!("{folder}/{name}")).unwrap().flatten();
-        let status = read(&format!("{folder}/status"));
-        let kib = |key: &str| -> usize {
-            status.split_once(key).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
-        };
+        let memory_kib = daemon.process.kib("RssAnon") + daemon.process.kib("VmSwap");
         // One that is closed meanwhile still counts, so that the first look is never too low.
         let is_damons = |fd: &std::fs::DirEntry| {
             std::fs::read_link(fd.path()).is_ok_and(|file| file.starts_with(KDAMONDS))
@@ -39,7 +36,7 @@ impl Footprint {
             serde_json::from_str::<Vec<Value>>(&dump).map_or(0, |entries| entries.len())
         };
         Self {
-            memory_kib: kib("RssAnon:") + kib("VmSwap:"),
+            memory_kib,
             heap_kib: trimtab_tests::heap::ask(&daemon.process) >> 10,
             descriptors,
             threads,

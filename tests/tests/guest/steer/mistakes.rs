@@ -48,6 +48,7 @@ fn a_cgroup_that_cannot_be_a_backend_is_named_with_the_cause() {
         wait_until(words, || status()["notes"].to_string().contains(words));
     }
     sh("trimtab drain web/twice").refused("has no backend of any service");
+    sh("trimtab drain web/twice --timeout 25h").refused("at most a day");
     assert!(sh("trimtab why web/twice").ok().contains("say which with `port`"));
     daemon.reload(&config(ADDRESS, "port = 9002")).ok();
     assert_eq!(visit(ADDRESS).unwrap(), server.pid());

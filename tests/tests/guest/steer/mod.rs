@@ -10,7 +10,7 @@ use std::time::Instant;
 use rustix::process::Signal;
 use trimtab_tests::cgroup::Cgroup;
 use trimtab_tests::daemon::Daemon;
-use trimtab_tests::guest::{Process, sh, wait_until, write};
+use trimtab_tests::guest::{Process, sh, wait_until};
 use trimtab_tests::steer::{ADDRESS, await_backends, config, server_of, status, visit};
 
 /// The servers are dropped first, and the parent last.
@@ -67,9 +67,7 @@ fn servers_share_a_port_of_either_kind_and_keep_their_connections_when_the_daemo
 #[test(SYSTEMD)]
 fn the_unit_may_take_another_users_sockets() {
     let farm = Farm::<2>::new("127.0.0.1");
-    sh("dpkg -i /usr/local/bin/trimtab_*-1_amd64.deb && mkdir -p /etc/trimtab").ok();
-    write("/etc/trimtab/trimtab.toml", &config(ADDRESS, ""));
-    sh("systemctl start trimtab").ok();
+    crate::systemd::start_with(1, &config(ADDRESS, ""));
     await_backends(2);
     wait_until("both to answer", || !farm.split(ADDRESS, 8).contains(&0));
     sh("dpkg -r trimtab && rm /etc/trimtab/trimtab.toml").ok();

@@ -56,6 +56,7 @@ fn the_policy_comes_back_however_a_trial_ends_but_an_operators_swap_stands() {
     sh("trimtab trial slo --duration 1s -- false").refused("the command failed");
     sh("trimtab-testbed trial puppet act=panic --duration 1s -- echo 1")
         .refused("puppet has failed");
+    sh("trimtab trial slo --duration 2h --slice 250ms -- echo 1").refused("at most 25000 slices");
     sh("trimtab trial slo --metric waits:nowhere").refused("no cgroup nowhere");
     assert_eq!(daemon.status()["policy"], "fair");
     let mut overruled = start();

@@ -33,6 +33,8 @@ const LEAST_PAIRS: usize = 4;
 const MOST_SILENCES: i32 = 3;
 const USUAL_SLICES: u64 = 40;
 const SLICES: std::ops::RangeInclusive<Span> = Span::millis(250)..=Span::secs(3600);
+/// Over a week of the longest usual slice.
+const MOST_SLICES: u64 = 25_000;
 /// One part in this many of a slice is left for the last policy's queues to drain.
 const SETTLING: u64 = 5;
 
@@ -175,6 +177,10 @@ pub fn run(args: &Trial, json: bool, catalogue: Catalogue) -> Result<()> {
         "choose a slice from {} to {}",
         SLICES.start(),
         SLICES.end()
+    );
+    ensure!(
+        args.duration.0 / slice(args).0 <= MOST_SLICES,
+        "a trial can have at most {MOST_SLICES} slices; shorten --duration, or lengthen --slice"
     );
     ensure!(
         0.0 < args.percentile && args.percentile < 100.0,

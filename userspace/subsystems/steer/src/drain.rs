@@ -11,6 +11,7 @@ use trimtab_subsystem::text::{plain, report};
 use crate::mechanism::Progress;
 
 const POLL: Duration = Duration::from_millis(100);
+const LONGEST: Span = Span::secs(24 * 3600);
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -35,6 +36,7 @@ pub enum Request {
 }
 
 pub fn run(Command::Drain { cgroup, timeout, undo }: Command, json: bool) -> Result<()> {
+    ensure!(timeout <= LONGEST, "the timeout can be at most a day");
     let ask =
         |drained| control::ask::<Progress>(&Request::Drain { cgroup: cgroup.clone(), drained });
     let (began, name, mut progress) = (Instant::now(), plain(&cgroup), ask(Some(!undo))?);

@@ -10,8 +10,11 @@ use trimtab_machinery::topology::Topology;
 use trimtab_policy::Span;
 use trimtab_subsystem::text::report;
 
+const LONGEST: Span = Span::secs(24 * 3600);
+
 pub fn run(duration: Span, json: bool, catalogue: Catalogue) -> Result<()> {
     ensure!(duration >= Span::secs(1), "the duration must be at least 1s");
+    ensure!(duration <= LONGEST, "the duration can be at most a day");
     let (cpus, stop) = (Topology::read()?.online().iter().count() as f64, super::interruption()?);
     if std::io::IsTerminal::is_terminal(&std::io::stderr()) {
         eprintln!("Watching for {duration}; Ctrl-C ends that sooner.");

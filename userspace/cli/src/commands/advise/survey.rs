@@ -102,6 +102,15 @@ impl Track {
     }
 }
 
+/// Of the cgroups that have been removed, only the busiest can be in the advice.
+fn forget_departed(tracks: &mut HashMap<u64, Track>, round: Time) {
+    let is_gone = |it: &&Track| it.last.0 < round && it.cgroup.read("cgroup.type").is_none();
+    let mut gone: Vec<(f64, u64)> =
+        tracks.values().filter(is_gone).map(|it| (it.mean(), it.cgroup.id)).collect();
+    gone.sort_by(|a, b| b.0.total_cmp(&a.0));
+    gone.iter().skip(MOST).for_each(|(_, id)| _ = tracks.remove(id));
+}
+
 /// Returns how long it watched, and the busiest cgroups, the busiest first.
 pub fn run(duration: Span, cpus: f64, stop: &AtomicBool) -> Result<(Span, Vec<Evidence>)> {
     let (watcher, root) = (Watcher::start()?, Cgroup::root()?);
@@ -120,6 +129,7 @@ pub fn run(duration: Span, cpus: f64, stop: &AtomicBool) -> Result<(Span, Vec<Ev
             };
             tracks.entry(cgroup.id).or_insert_with(new).note(reading, cpus);
         }
+        forget_departed(&mut tracks, round);
         if now() - began >= duration || stop.load(Ordering::SeqCst) {
             break;
         }

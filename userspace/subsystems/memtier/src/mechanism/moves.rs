@@ -12,6 +12,7 @@ use super::census::has_exited;
 use super::reading::{Holding, headroom};
 use super::reclaim::reclaim_anonymous;
 use super::{Key, Movers, Segment, Tierer};
+use trimtab_machinery::board::FORECASTS;
 use trimtab_machinery::cgroups::{Cgroup, field};
 
 /// One job moves no more than the rate allows in this time, or else one batch.
@@ -143,7 +144,12 @@ impl Tierer {
             return None;
         }
         let all = || self.segments.range(self.moves.1..).chain(self.segments.range(..self.moves.1));
-        let ready = |segment: &Segment| self.wards[segment.target].move_at;
+        // Demotions wait while a call is expected.
+        let warmed = FORECASTS.read(|it| Some(it.cgroup));
+        let ready = |segment: &Segment| match self.census.processes.get(&segment.pid) {
+            Some(it) if segment.promote.is_empty() && warmed.contains(&it.cgroup) => now + BURST,
+            _ => self.wards[segment.target].move_at,
+        };
         // Promotions first, since a task may be waiting on them.
         let next = (all()
             .find(|(_, segment)| !segment.promote.is_empty() && ready(segment) <= now))

@@ -112,7 +112,7 @@ impl Footprint {
         Bytes(each.sum::<usize>() as u64 * page_size())
     }
 
-    /// As many of those as there is room for.
+    /// As many of those as there is room for, and into the cache at most as many of their neighbours.
     pub fn plan(&mut self, looks: &Looks, room: Bytes) -> Vec<Errand> {
         let (mut room, mut errands) = ((room.0 / page_size()) as usize, Vec::new());
         self.round += 1;
@@ -129,6 +129,20 @@ impl Footprint {
             }
             room -= errand.cached.len();
             errands.extend((!errand.cached.is_empty()).then_some(errand));
+        }
+        // No two calls allocate in just the same places. Half of the room is left for the call itself.
+        room /= 2;
+        for Errand { pid, cached, .. } in &mut errands {
+            let mut runs: Vec<u64> = cached.iter().map(|it| it / page_size() / RUN).collect();
+            runs.dedup();
+            let near = runs.iter().flat_map(|run| run * RUN..(run + 1) * RUN);
+            let is_extra =
+                |it: &u64| includes(&looks[pid].swapped, *it) && cached.binary_search(it).is_err();
+            let extra = near.map(|page| page * page_size()).filter(is_extra);
+            let extra: Vec<u64> = extra.take(room.min(cached.len())).collect();
+            room -= extra.len();
+            cached.extend(extra);
+            cached.sort_unstable();
         }
         errands
     }

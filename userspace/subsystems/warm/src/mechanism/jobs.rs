@@ -107,7 +107,10 @@ fn bring_back(cgroup: &Cgroup, footprint: &mut Footprint, until: Time) -> Outcom
     }
     let errands = footprint.plan(&looks, room);
     match if errands.is_empty() { Ok(()) } else { send_visitor(&errands) } {
-        Ok(()) => outcome.bytes = missing.min(room),
+        Ok(()) => {
+            let pages: usize = errands.iter().map(|it| it.cached.len()).sum();
+            outcome.bytes = Bytes(pages as u64 * page_size());
+        }
         Err(cause) => outcome.failure = Some(format!("{cause:#}")),
     }
     outcome

@@ -1,0 +1,105 @@
+//! Commands and subsystems on a host of a usual size, and on one of ten times that.
+
+use std::net::TcpStream;
+
+use super::Table;
+use super::cost::Cost;
+use crate::cards::Card;
+use crate::cgroup::Cgroup;
+use crate::daemon::{Daemon, sched};
+use crate::guest::{Process, rates, sh, wait_until};
+use crate::offload::status;
+use crate::{place, warm};
+
+/// Services, each a cgroup with one process that listens and one that wakes ten times a second.
+const SIZES: [usize; 2] = [50, 500];
+/// Of each shared port.
+const BACKENDS: usize = 10;
+
+const COMMANDS: [&str; 12] = [
+    "status",
+    "why shop/*",
+    "top --once --interval 100ms",
+    "reload --dry-run",
+    "warm shop",
+    "drain shop/0",
+    "trace --duration 1s /tmp/made/trace",
+    "advise --duration 2s",
+    "record --tasks --duration 1s /tmp/made/tasks",
+    "predict /tmp/made/tasks fair",
+    "trial shinjuku --metric waits:shop --duration 2s",
+    "trial kernel --metric waits:shop --duration 2s",
+];
+
+fn steering(count: usize) -> String {
+    let service = |at: usize| {
+        let cgroups: Vec<String> =
+            (0..BACKENDS).map(|it| format!("shop/{}", at * BACKENDS + it)).collect();
+        let listen = format!("listen = '127.0.0.1:{}'", 8000 + at);
+        format!("[[steer.service]]\nname = 'web{at}'\n{listen}\ncgroups = {cgroups:?}\n")
+    };
+    (0..count / BACKENDS).map(service).collect()
+}
+
+/// The daemon's CPU and anonymous memory, once it has come to rest.
+fn at_rest(daemon: Daemon) -> [f64; 2] {
+    wait_until("it to be in force", || sh("trimtab status").code == Some(0));
+    let share = || 100.0 * rates(3.0, || [daemon.process.cpu_time()])[0];
+    let (_starting, cpu) = (share(), share());
+    let memory = daemon.process.kib("RssAnon") as f64 / 1024.0;
+    daemon.stop();
+    [cpu, memory]
+}
+
+fn with_streams(count: usize) -> [f64; 2] {
+    let card = Card::new("nic");
+    let _peer = Process::ready("trimtab-load function 127.0.0.1:6999 --mib 0");
+    let outbound = "[[card.outbound]]\nlisten = '127.0.0.1:6998'\nto = '127.0.0.1:6999'";
+    let daemon = Daemon::with_config(&card.config(outbound));
+    let _agent = Process::spawn("trimtab-agent --link file:/dev/shm/nic 2>/dev/null");
+    card.await_ready();
+    let _open: Vec<TcpStream> =
+        (0..count).map(|_| TcpStream::connect("127.0.0.1:6998").expect("the agent")).collect();
+    wait_until("the streams", || status()["cards"][0]["services"][0]["open"] == count);
+    at_rest(daemon)
+}
+
+/// Each command's cost, and then each subsystem's.
+fn measure(count: usize) -> (Vec<[f64; 2]>, Vec<[f64; 2]>) {
+    let parent = Cgroup::new("shop").with("cgroup.subtree_control", "+cpuset");
+    let members: Vec<Cgroup> = (0..count).map(|at| Cgroup::new(&format!("shop/{at}"))).collect();
+    let serve = |(member, port): (&Cgroup, u16)| member.function(port, "--mib 0");
+    let _servers: Vec<Process> = members.iter().zip(7000..).map(serve).collect();
+    let _crowd = Process::ready(&format!("trimtab-load crowd {count}"));
+    let sections = [steering(count), warm::config("shop/*", ""), place::config("shop/*", "")];
+
+    sh("rm -rf /tmp/made; mkdir /tmp/made").ok();
+    let daemon = Daemon::with_config(&(sections.concat() + &sched("fair", "")));
+    wait_until("it to be in force", || sh("trimtab status").code == Some(0));
+    let commands = COMMANDS.map(|line| Cost::of(&line.split(' ').collect::<Vec<_>>(), 0));
+    daemon.stop();
+    let configs = std::iter::once("").chain(sections.iter().map(String::as_str));
+    let subsystems = configs.map(|config| at_rest(Daemon::with_config(config)));
+    let subsystems = subsystems.chain(std::iter::once_with(|| with_streams(count))).collect();
+    parent.set("cgroup.kill", "1");
+    (commands.iter().map(|it| [it.cpu_ms, it.peak_mib]).collect(), subsystems)
+}
+
+fn print(what: &str, unit: &str, names: &[&str], figures: [&[[f64; 2]]; 2]) {
+    let [few, many] = SIZES.map(|count| format!("{unit} at {count}"));
+    let table = Table::new(
+        "By the number of services; instruction-counted",
+        &[what, &few, &many, "MiB, few", "MiB, many"],
+    );
+    for (name, (few, many)) in names.iter().zip(figures[0].iter().zip(figures[1])) {
+        let cells = [few[0], many[0], few[1], many[1]].map(|it| format!("{it:.1}"));
+        table.row(name, Some(cells.into()));
+    }
+}
+
+pub fn run() {
+    let [few, many] = SIZES.map(measure);
+    print("Command", "CPU ms", &COMMANDS, [&few.0, &many.0]);
+    let names = ["no subsystem", "steer", "warm", "place", "a card's open streams"];
+    print("The daemon with", "% of a CPU", &names, [&few.1, &many.1]);
+}
