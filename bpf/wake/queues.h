@@ -2,23 +2,14 @@
 /* The wake program's maps, and the running totals that it keeps for each queue. */
 #pragma once
 
+#include "../include/maps.h"
+
 #define ARRAY(name, value_type, entries)                                                           \
-	struct {                                                                                   \
-		__uint(type, BPF_MAP_TYPE_ARRAY);                                                  \
-		__uint(map_flags, BPF_F_MMAPABLE);                                                 \
-		__uint(max_entries, entries);                                                      \
-		__type(key, u32);                                                                  \
-		__type(value, value_type);                                                         \
-	} name SEC(".maps")
+	MAP(name, BPF_MAP_TYPE_ARRAY, BPF_F_MMAPABLE, entries, u32, value_type)
 
 /* Allocated ahead, since they are used under the scheduler's locks. */
 #define HASH(name, key_type, value_type, entries)                                                  \
-	struct {                                                                                   \
-		__uint(type, BPF_MAP_TYPE_HASH);                                                   \
-		__uint(max_entries, entries);                                                      \
-		__type(key, key_type);                                                             \
-		__type(value, value_type);                                                         \
-	} name SEC(".maps")
+	MAP(name, BPF_MAP_TYPE_HASH, 0, entries, key_type, value_type)
 
 ARRAY(wake_plan, struct tt_wake_plan, 1);
 ARRAY(wake_cpus, struct tt_wake_cpu, TT_MAX_CPUS);

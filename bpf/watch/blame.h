@@ -9,13 +9,10 @@
 /* The host hears of a cgroup's long waits no more often than this, unless they grow. */
 #define ALARM_GAP 50000000
 
+#include "../include/maps.h"
+
 #define LRU(name, key_type, value_type, entries)                                                   \
-	struct {                                                                                   \
-		__uint(type, BPF_MAP_TYPE_LRU_HASH);                                               \
-		__uint(max_entries, entries);                                                      \
-		__type(key, key_type);                                                             \
-		__type(value, value_type);                                                         \
-	} name SEC(".maps")
+	MAP(name, BPF_MAP_TYPE_LRU_HASH, 0, entries, key_type, value_type)
 
 LRU(watch_cgroups, u64, struct tt_cgroup_waits, TT_WATCHED_CGROUPS);
 LRU(watch_threads, u32, struct tt_thread_waits, TT_WATCHED_THREADS);

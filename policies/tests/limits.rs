@@ -101,3 +101,28 @@ fn a_burst_is_throttled_for_most_of_a_period_under_escra_and_hardly_under_headro
     });
     assert!(headroom < Span::millis(10) && escra > Span::millis(80), "{headroom} {escra}");
 }
+
+#[test]
+fn a_member_that_changes_its_app_keeps_nothing_of_the_old_ones_budget() {
+    use trimtab_policy::limits::{AppId, Decision, Event, Member, Usage};
+    use trimtab_policy::{Decisions, Time};
+
+    let joins = |id, app| {
+        let memory = Share { floor: Bytes(0), ceiling: Bytes::mib(100), limit: Bytes::mib(50) };
+        let (id, app) = (MemberId(id), AppId(app));
+        Event::Member(Member { id, app, period: PERIOD, cpu: None, memory: Some(memory) })
+    };
+    let holds = |id| {
+        let (total, pinned) = (Bytes::mib(48), Bytes::mib(48));
+        Event::Memory(MemberId(id), Usage { total, pinned, ..Usage::default() })
+    };
+    let budget = |app| Event::Budget(AppId(app), Cpus::ONE, Bytes::mib(100));
+    let (mut policy, mut out) = (Headroom::new(Default::default(), 0), Decisions::default());
+    for event in [budget(0), budget(1), joins(1, 0), holds(1), joins(1, 1), joins(2, 0), holds(2)] {
+        policy.event(Time(0), &event, &mut out);
+    }
+    policy.decide(Time(0), &mut out);
+    let is_raise =
+        |it: &_| matches!(it, Decision::Memory(MemberId(2), limit, _) if *limit > Bytes::mib(55));
+    assert!(out.items().iter().any(is_raise), "{:?}", out.items());
+}

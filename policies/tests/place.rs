@@ -66,3 +66,17 @@ fn no_workload_is_kept_waiting_while_other_nodes_have_room() {
         assert!(bench.said().is_empty(), "{:?}", bench.said());
     }
 }
+
+#[test]
+fn one_that_has_grown_makes_room_for_another_that_is_to_be_apart() {
+    for mut bench in both() {
+        let grown = [11_000, 1000].map(|cpu| bench.add(Cpus::millis(cpu), SMALL, Bond::Apart(0)));
+        bench.run(Span::secs(30));
+        assert_eq!(grown.map(|id| bench.nodes(id).len()), [3, 1]);
+        let late = bench.add(Cpus::ONE, SMALL, Bond::Apart(0));
+        bench.run(Span::secs(60));
+        let nodes = [grown[0], grown[1], late].map(|id| bench.nodes(id));
+        assert_eq!(nodes.map(|it| it.len()), [2, 1, 1]);
+        assert_eq!((nodes[0] | nodes[1] | nodes[2], bench.changes(late)), (Nodes(15), 1));
+    }
+}

@@ -47,8 +47,12 @@ impl Headroom {
         match *event {
             Event::Budget(app, _, memory) => pools.entry(app).or_default().set_budget(memory),
             Event::Member(member) => {
-                if members.insert(member.id, (member.app, cpu::Quota::new(&member, now))).is_some()
-                {
+                let quota = cpu::Quota::new(&member, now);
+                if let Some((before, _)) = members.insert(member.id, (member.app, quota)) {
+                    // A new lease can number the apps anew.
+                    if before != member.app {
+                        pools.entry(before).or_default().admit(member.id, None);
+                    }
                     // A wish of ours may have crossed this on its way, and would stand in its place.
                     member
                         .cpu

@@ -74,6 +74,23 @@ fn share(unit: &Unit, parts: usize) -> Load {
     unit.load.map(|amount| amount / parts.max(1) as f64)
 }
 
+/// Those that are apart cannot have more nodes in all than there are, so the largest give way.
+fn share_out(units: &[Unit], sizes: &mut [(Nodes, usize)]) {
+    let mut clans = BTreeMap::<u64, (Nodes, Vec<&mut (Nodes, usize)>)>::new();
+    for (unit, size) in units.iter().zip(sizes) {
+        let (allowed, all) = clans.entry(unit.clan).or_default();
+        *allowed = *allowed | unit.allowed;
+        all.push(size);
+    }
+    for (allowed, all) in clans.values_mut() {
+        for _ in allowed.len()..all.iter().map(|it| it.1).sum() {
+            let several = all.iter_mut().filter(|it| it.1 > 1);
+            let Some(largest) = several.max_by_key(|it| (it.1, it.1 > it.0.len())) else { break };
+            largest.1 -= 1;
+        }
+    }
+}
+
 impl<const THOROUGH: bool> Planner<THOROUGH> {
     fn units(&self) -> Vec<Unit> {
         let usable: Nodes =
@@ -256,6 +273,7 @@ impl<const THOROUGH: bool> Policy for Planner<THOROUGH> {
         }
         let mut sizes: Vec<_> = units.iter().map(|unit| self.size(unit, &loads, now)).collect();
         self.spread(&units, &loads, &mut sizes);
+        share_out(&units, &mut sizes);
 
         let mut problem = self.pose(&units, &sizes, now);
         let is_due = self.nodes.iter().any(|it| it.2 > 0 && it.2 % PATIENCE == 0);

@@ -105,6 +105,39 @@ fn memory_is_bound_to_a_node_only_while_that_has_room_for_all_that_it_may_take()
     stores.into_iter().for_each(Process::verify);
 }
 
+#[test(PLACING)]
+fn pinned_children_partitions_and_huge_pages_are_respected_and_an_observer_changes_nothing() {
+    let app = App::new(["pod"]);
+    let (pod, inner) = (&app.members[0], Cgroup::new("shop/pod/inner"));
+    pod.set("memory.max", "48M");
+    let (_store, config) = (store(&inner, "5"), config("shop/*", ""));
+    let says = |words: &str| wait_until(words, || sh("trimtab status").out.contains(words));
+    let observer = Daemon::launch("trimtab run --observe", &config);
+    wait_until("a choice", || status()["place"]["changes"] != 0);
+    assert_eq!(pod.get("cpuset.cpus"), "");
+    observer.stop();
+
+    inner.set("cpuset.cpus", "1");
+    write("/proc/sys/vm/nr_hugepages", "2");
+    let daemon = Daemon::with_config(&config);
+    says("/shop/pod has a cpuset that someone else has set");
+    assert_eq!(inner.get("cpuset.cpus.effective"), "1");
+    inner.set("cpuset.cpus", "0-1");
+    pod.await_gathered();
+    let [narrowed] = trimtab_tests::guest::rates(3.0, || [pod.get("cpuset.mems").len() as f64]);
+    assert!(narrowed == 0.0 && pod.get("cpuset.mems").is_empty());
+    write("/proc/sys/vm/nr_hugepages", "0");
+    wait_until("it to be bound", || !pod.get("cpuset.mems").is_empty());
+
+    let isolated = Cgroup::new("isolated").with("cpuset.cpus", "1");
+    isolated.set("cpuset.cpus.partition", "isolated");
+    daemon.reload(&config.replace("shop/*", "shop")).ok();
+    says("/shop is beside a cpuset partition");
+    daemon.stop();
+    assert_eq!(isolated.get("cpuset.cpus.partition"), "isolated");
+    isolated.set("cpuset.cpus.partition", "member");
+}
+
 #[test(NODES)]
 fn it_keeps_off_an_enclaves_cpus_and_leaves_what_is_in_a_slow_tier_there() {
     let (db, web) = (Cgroup::new("db"), Cgroup::new("web"));

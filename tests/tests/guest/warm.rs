@@ -124,6 +124,42 @@ fn warming_takes_only_room_that_nobody_uses_and_limits_are_raised_for_it() {
 }
 
 #[test(WARMING)]
+fn services_that_are_warmed_together_share_the_room_and_an_observer_warms_none() {
+    let (_swap, app) = (Zram::new(128), App::new(["a", "b"]));
+    let _services = [0, 1].map(|at| app.members[at].function(7000 + at as u16, "--mib 16"));
+    let config = config("shop/*", ON_REQUEST);
+    let observer = Daemon::launch("trimtab run --observe", &config);
+    sh("trimtab warm shop").refused("only observes");
+    observer.stop();
+    let daemon = Daemon::with_config(&config);
+    chill(&app.members);
+    let _ = [7000, 7001].map(call);
+    chill(&app.members);
+    app.parent.set("memory.max", &format!("{:.0}M", app.parent.mib("memory.current") + 24.0));
+    sh("trimtab warm shop").refused("would take memory that others use");
+    assert!(app.parent.mib("memory.current") > 16.0);
+    assert_eq!(app.parent.number("memory.events", "max"), 0.0);
+    daemon.stop();
+}
+
+#[test(WARMING)]
+fn a_request_also_teaches_the_pages_of_a_call_that_comes_by_anothers_socket() {
+    let (_swap, app) = (Zram::new(128), App::new(["a", "activator"]));
+    let service = app.members[1].function(7000, "");
+    app.members[0].set("cgroup.procs", &service.pid().to_string());
+    app.parent.chill();
+    let daemon = Daemon::with_config(&config("shop/a", ON_REQUEST));
+    wait_until("a first look", || status()["targets"][0]["resident_bytes"].is_u64());
+    sh("trimtab warm shop/a --within 1s").ok();
+    assert!(call(7000)[0].major_faults > 900);
+    wait_until("its pages", || status()["targets"][0]["known_bytes"].as_u64() > Some(4 << 20));
+    app.parent.chill();
+    sh("trimtab warm shop/a").ok();
+    assert!(call(7000)[0].major_faults < 100 && status()["calls"] == 0);
+    daemon.stop();
+}
+
+#[test(WARMING)]
 fn tiering_leaves_a_warmed_service_alone_until_its_call_has_ended() {
     let (_swap, db) = (Zram::new(128), [Cgroup::new("db")]);
     let _service = db[0].function(7000, "--mib 16");

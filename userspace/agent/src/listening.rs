@@ -4,8 +4,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use trimtab_link::services::State;
+use trimtab_link::window::Tally;
 
-/// A server whose queue has not shrunk for this long has hung.
+/// A server that leaves connections waiting for this long, and shows no sign of accepting, has hung.
 const STALL: Duration = Duration::from_millis(400);
 
 /// The address and the queue in a line of /proc/net/tcp or tcp6, if that is a listener's.
@@ -35,15 +36,16 @@ pub fn listeners() -> Vec<(SocketAddr, u64)> {
 pub struct Server {
     pub address: SocketAddr,
     queued: u64,
+    tally: Tally,
     kept_up_at: Instant,
 }
 
 impl Server {
     pub fn new(address: SocketAddr) -> Self {
-        Self { address, queued: 0, kept_up_at: Instant::now() }
+        Self { address, queued: 0, tally: Tally::default(), kept_up_at: Instant::now() }
     }
 
-    pub fn look(&mut self, listeners: &[(SocketAddr, u64)], now: Instant) -> State {
+    pub fn look(&mut self, listeners: &[(SocketAddr, u64)], tally: Tally, now: Instant) -> State {
         let takes_it = |at: SocketAddr| {
             let is_wild = at.ip().is_unspecified() && (at.is_ipv6() || self.address.is_ipv4());
             at.port() == self.address.port() && (is_wild || at.ip() == self.address.ip())
@@ -51,7 +53,11 @@ impl Server {
         let queues = listeners.iter().filter(|it| takes_it(it.0)).map(|it| it.1);
         let queued = queues.reduce(u64::saturating_add);
         let before = std::mem::replace(&mut self.queued, queued.unwrap_or(0));
-        if self.queued == 0 || self.queued < before {
+        let earlier = std::mem::replace(&mut self.tally, tally);
+        // Busy clients can keep a queue at one length. A full one does not grow either, but says nothing.
+        let is_serving = before + tally.opened.saturating_sub(earlier.opened) > self.queued
+            && tally.sent_bytes > earlier.sent_bytes;
+        if self.queued == 0 || self.queued < before || is_serving {
             self.kept_up_at = now;
         }
         match queued {
@@ -72,12 +78,18 @@ mod tests {
     fn a_server_is_ready_until_it_leaves_a_connection_waiting_or_closes() {
         let socket = TcpListener::bind("127.0.0.1:0").unwrap();
         let (mut server, began) = (Server::new(socket.local_addr().unwrap()), Instant::now());
-        assert_eq!(server.look(&listeners(), began), State::Ready);
-        let _client = TcpStream::connect(server.address).unwrap();
-        assert_eq!(server.look(&listeners(), began + STALL), State::Stalled);
+        let (address, mut tally) = (server.address, Tally::default());
+        let mut look = |tally: Tally, at: Instant| server.look(&listeners(), tally, at);
+        assert_eq!(look(tally, began), State::Ready);
+        let _client = TcpStream::connect(address).unwrap();
+        assert_eq!(look(tally, began + STALL), State::Stalled);
+        (tally.opened, tally.sent_bytes) = (5, 100);
+        assert_eq!(look(tally, began + STALL), State::Ready, "others have come and been answered");
+        tally.opened += 5;
+        assert_eq!(look(tally, began + 2 * STALL), State::Stalled);
         let _accepted = socket.accept().unwrap();
-        assert_eq!(server.look(&listeners(), began + 2 * STALL), State::Ready);
+        assert_eq!(look(tally, began + 2 * STALL), State::Ready);
         drop(socket);
-        assert_eq!(server.look(&listeners(), began + 2 * STALL), State::Absent);
+        assert_eq!(look(tally, began + 2 * STALL), State::Absent);
     }
 }

@@ -84,7 +84,7 @@ fn tend(all: &Mutex<All>, folder: &Path, streams: &Streams) {
         let part =
             service.part.take().map_or_else(|| start(*id, &service.offer, folder, streams), Ok);
         let state = match part.map(|part| service.part.insert(part)) {
-            Ok(Part::Server(server)) => server.look(&listening, Instant::now()),
+            Ok(Part::Server(server)) => server.look(&listening, streams.tally(*id), Instant::now()),
             Ok(_) => State::Ready,
             Err(cause) => State::Failed(cause),
         };

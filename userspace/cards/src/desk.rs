@@ -57,8 +57,11 @@ impl Served {
         };
         let workers = |name: &str, user: &str| {
             let file = SocketFile(trimtab_worker::socket(name));
-            let listener = control::listen(&file.0.to_string_lossy(), 0o600)?;
-            std::os::unix::fs::chown(&file.0, Some(find_user(user)?.uid.as_raw()), None)?;
+            // A worker that is refused gives up, so it must never find the socket while that is root's.
+            let draft = SocketFile(file.0.with_extension("new"));
+            let listener = control::listen(&draft.0.to_string_lossy(), 0o600)?;
+            std::os::unix::fs::chown(&draft.0, Some(find_user(user)?.uid.as_raw()), None)?;
+            std::fs::rename(&draft.0, &file.0)?;
             streams.listen(self.id, listener.into())?;
             Ok(Door::Workers { _file: file })
         };

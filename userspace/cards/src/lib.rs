@@ -4,6 +4,7 @@ mod config;
 mod desk;
 mod export;
 mod report;
+mod server;
 
 use std::sync::{Arc, Mutex};
 
@@ -16,9 +17,9 @@ use trimtab_policy::Span;
 use config::Service;
 pub use config::{Config, Written, check};
 use desk::{Clerk, Desk};
-pub use export::serve as serve_export;
 use report::CardStatus;
 pub use report::CardsStatus;
+pub use server::serve as serve_export;
 
 /// For a card that is not the link's. It runs no policy, so nothing waits for it.
 const TIMEOUT: Span = Span::secs(2);

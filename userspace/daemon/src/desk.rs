@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 
 use anyhow::{Context, Result};
-use rustix::event::{EventfdFlags, eventfd};
+use trimtab_machinery::bell;
 
 pub type Job<D> = Box<dyn FnOnce(&mut D) + Send>;
 
@@ -23,13 +23,7 @@ impl<D> Clone for Desk<D> {
 impl<D> Desk<D> {
     pub fn new() -> Result<(Self, Receiver<Job<D>>)> {
         let (jobs, queue) = mpsc::channel();
-        Ok((
-            Self {
-                jobs,
-                doorbell: Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?),
-            },
-            queue,
-        ))
+        Ok((Self { jobs, doorbell: Arc::new(bell::new()?) }, queue))
     }
 
     pub fn doorbell(&self) -> &OwnedFd {
@@ -37,13 +31,13 @@ impl<D> Desk<D> {
     }
 
     pub fn silence(&self) {
-        let _ = rustix::io::read(self.doorbell(), &mut [0; 8]);
+        bell::silence(self.doorbell());
     }
 
     /// A job that is posted as the daemon stops is dropped.
     pub fn post(&self, job: impl FnOnce(&mut D) + Send + 'static) {
         let _ = self.jobs.send(Box::new(job));
-        let _ = rustix::io::write(self.doorbell(), &1u64.to_ne_bytes());
+        bell::ring(self.doorbell());
     }
 
     pub fn call<T: Send + 'static>(

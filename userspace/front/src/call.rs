@@ -21,6 +21,8 @@ use crate::pool::{Pool, too_late};
 
 /// For a call that has no deadline.
 const EVER: Duration = Duration::from_secs(1 << 28);
+/// A client that takes longer to send a request or to read a reply may have vanished.
+const LONGEST_TRANSFER: Duration = Duration::from_secs(60);
 
 /// A call that has its worker, and is as the worker will read it.
 struct Ready<'a> {
@@ -63,8 +65,12 @@ async fn prepare<'a>(
     let timeout = header("grpc-timeout").map(|it| grpc::timeout(it).ok_or_else(unreadable));
     let timeout = timeout.transpose()?;
     let deadline = Instant::now() + timeout.unwrap_or(EVER);
-    let reading = timeout_at(deadline, read_body(request.body_mut(), pool));
-    let (body, _memory) = reading.await.map_err(|_| too_late())??;
+    let patience = deadline.min(Instant::now() + LONGEST_TRANSFER);
+    let reading = timeout_at(patience, read_body(request.body_mut(), pool));
+    let (body, _memory) = reading.await.map_err(|_| match patience < deadline {
+        true => Status::new(Code::DeadlineExceeded, "the request has not ended in a minute"),
+        false => too_late(),
+    })??;
     let (method, message) = (request.uri().path(), grpc::message(&body)?);
 
     let class = pool.class_of(method);
@@ -91,8 +97,17 @@ async fn exchange(worker: &mut UnixStream, call: &[u8]) -> io::Result<(ReplyHead
 }
 
 fn fail(client: &mut SendResponse<Bytes>, Status { code, message }: Status) {
-    // It fails only if the client has gone, or has had its answer.
-    let _ = grpc::respond(client, code as u8, message.as_bytes());
+    grpc::refuse(client, code as u8, message.as_bytes());
+}
+
+async fn deliver(client: &mut SendResponse<Bytes>, reply: Vec<u8>, pool: &Pool) {
+    let held = reply.len().saturating_sub(grpc::SMALL) as u32;
+    let Ok(_memory) = pool.memory.try_acquire_many(held) else {
+        let cause = "the call has run, but the card holds too many replies";
+        return fail(client, Status::new(Code::ResourceExhausted, cause));
+    };
+    // A stream that is dropped unfinished is reset.
+    let _ = timeout_at(Instant::now() + LONGEST_TRANSFER, grpc::reply(client, reply)).await;
 }
 
 pub async fn answer(
@@ -124,5 +139,9 @@ pub async fn answer(
         pool.learn(request.uri().path(), head.cost);
     }
     pool.release(worker);
-    let _ = grpc::respond(&mut client, head.code, &reply);
+    drop((bytes, _memory));
+    match head.code {
+        0 => deliver(&mut client, reply, &pool).await,
+        code => grpc::refuse(&mut client, code, &reply),
+    }
 }

@@ -10,6 +10,10 @@ use trimtab_worker::{Code, Status};
 
 /// A byte that says whether a message is compressed, and four for its length.
 pub const PREFIX: usize = 5;
+/// So much of a reply is queued whether or not its client reads.
+pub const SMALL: usize = 4096;
+/// Of a status. Clients take only a few KiB of headers.
+const LONGEST_MESSAGE: usize = 2048;
 
 /// The value of `grpc-timeout`: up to eight digits, and a unit.
 pub fn timeout(value: &[u8]) -> Option<Duration> {
@@ -41,21 +45,38 @@ pub fn message(body: &[u8]) -> Result<&[u8], Status> {
     }
 }
 
-/// With a code of 0 the bytes are the reply, and with any other a message.
-pub fn respond(client: &mut SendResponse<Bytes>, code: u8, bytes: &[u8]) -> Result<(), h2::Error> {
+fn heads(code: u8) -> (Response<()>, HeaderMap) {
     let (mut response, mut status) = (Response::new(()), HeaderMap::new());
     response.headers_mut().insert("content-type", HeaderValue::from_static("application/grpc"));
     status.insert("grpc-status", u16::from(code).into());
-    if code != 0 {
-        const ESCAPED: &percent_encoding::AsciiSet = &CONTROLS.add(b'%').add(b' ');
-        let message = HeaderValue::try_from(percent_encode(bytes, ESCAPED).to_string());
-        message.into_iter().for_each(|message| _ = status.insert("grpc-message", message));
-        response.headers_mut().extend(status);
-        return client.send_response(response, true).map(drop);
-    }
+    (response, status)
+}
+
+/// Ends a call with any code but 0. That fails only if the client has gone, or has had its answer.
+pub fn refuse(client: &mut SendResponse<Bytes>, code: u8, message: &[u8]) {
+    const ESCAPED: &percent_encoding::AsciiSet = &CONTROLS.add(b'%').add(b' ');
+    let (mut response, mut status) = heads(code);
+    let message = &message[..message.len().min(LONGEST_MESSAGE)];
+    let message = HeaderValue::try_from(percent_encode(message, ESCAPED).to_string());
+    message.into_iter().for_each(|message| _ = status.insert("grpc-message", message));
+    response.headers_mut().extend(status);
+    let _ = client.send_response(response, true);
+}
+
+/// Ends a call with its reply. It returns once the client has had room for all but a [`SMALL`] part.
+pub async fn reply(client: &mut SendResponse<Bytes>, reply: Vec<u8>) -> Result<(), h2::Error> {
+    let (response, status) = heads(0);
+    let mut rest = Bytes::from([&[0][..], &(reply.len() as u32).to_be_bytes(), &reply].concat());
+    drop(reply);
     let mut stream = client.send_response(response, false)?;
-    stream
-        .send_data([&[0][..], &(bytes.len() as u32).to_be_bytes(), bytes].concat().into(), false)?;
+    while rest.len() > SMALL {
+        stream.reserve_capacity(rest.len());
+        let room = std::future::poll_fn(|task| stream.poll_capacity(task)).await;
+        let part = rest.split_to(room.ok_or(h2::Reason::CANCEL)??.min(rest.len()));
+        // A copy, since a slice would keep the whole reply.
+        stream.send_data(Bytes::copy_from_slice(&part), false)?;
+    }
+    stream.send_data(Bytes::copy_from_slice(&rest), false)?;
     stream.send_trailers(status)
 }
 

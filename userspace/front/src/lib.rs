@@ -52,6 +52,13 @@ impl Front {
                 }
             }
         });
+        let swept = Arc::clone(&pool);
+        front.spawn(async move {
+            loop {
+                tokio::time::sleep(Duration::from_millis(500)).await;
+                swept.sweep();
+            }
+        });
         Ok(Self { runtime, pool })
     }
 

@@ -13,7 +13,7 @@ use trimtab_worker::{Class, Code, Status};
 const MOST_WAITING: usize = 4096;
 /// Clients choose the names, so only so many are remembered.
 const MOST_METHODS: usize = 1024;
-/// Of all the requests that are held.
+/// Of all the requests and large replies that are held.
 const MOST_BYTES: usize = 256 << 20;
 /// How much of a method's cost stays with each call.
 const KEPT: f64 = 0.8;
@@ -38,6 +38,11 @@ pub struct Pool {
 
 pub fn too_late() -> Status {
     Status::new(Code::DeadlineExceeded, "the deadline has passed")
+}
+
+/// An idle worker has nothing to say, unless that it has gone.
+fn is_there(worker: &UnixStream) -> bool {
+    worker.try_read(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
 }
 
 impl Pool {
@@ -73,6 +78,12 @@ impl Pool {
         self.release(worker);
     }
 
+    /// Lets go of idle workers that have gone, each of which still has one of the link's streams.
+    pub fn sweep(&self) {
+        let state = &mut *self.state();
+        state.workers -= state.idle.extract_if(.., |worker| !is_there(worker)).count();
+    }
+
     pub fn release(&self, mut worker: UnixStream) {
         let mut state = self.state();
         while let Some((_, waiter)) = state.waiting.pop_first() {
@@ -99,11 +110,10 @@ impl Pool {
         let (place, mut turn) = {
             let mut state = self.state();
             while let Some(worker) = state.idle.pop() {
-                // An idle worker has nothing to say, unless that it has gone.
-                match worker.try_read(&mut [0]) {
-                    Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(worker),
-                    _ => state.workers -= 1,
+                if is_there(&worker) {
+                    return Ok(worker);
                 }
+                state.workers -= 1;
             }
             if state.workers == 0 {
                 return Err(nobody());

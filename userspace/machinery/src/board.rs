@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
-use trimtab_policy::{Bytes, CpuSet, Patterns, Time};
+use trimtab_policy::{Bytes, CpuSet, Patterns, Span, Time};
 
 use crate::lock;
 
@@ -83,6 +83,14 @@ pub struct Forecast {
     pub memory: Bytes,
     /// Until when the call is expected.
     pub until: Time,
+}
+
+impl Forecast {
+    /// The cgroups that have been warmed, and whose calls may have yet to end.
+    pub fn warmed(now: Time) -> Vec<u64> {
+        const LONGEST_CALL: Span = Span::secs(5);
+        FORECASTS.read(|it| (now < it.until + LONGEST_CALL).then_some(it.cgroup))
+    }
 }
 
 /// CPUs that are set aside for some cgroups.

@@ -15,7 +15,8 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::{PIN_DIR, lock};
 
-/// The word that a skeleton borrows for as long as it lives. libbpf's warnings go to the log.
+/// The word that a skeleton borrows for as long as it lives, which is never freed. libbpf's
+/// warnings go to the log.
 pub fn storage() -> &'static mut MaybeUninit<OpenObject> {
     libbpf_rs::set_print(Some((PrintLevel::Warn, |_, line| tracing::warn!("{}", line.trim_end()))));
     Box::leak(Box::new(MaybeUninit::uninit()))

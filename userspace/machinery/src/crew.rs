@@ -63,6 +63,11 @@ pub fn spawn<T: Send + 'static>(
 
 static SABOTEUR: OnceLock<fn()> = OnceLock::new();
 
+/// Sets the calling thread's nice value, if it may.
+pub fn set_nice(nice: i32) {
+    let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), nice);
+}
+
 /// For a test's own build of the daemon: has every [`checkpoint`] call this, which may panic.
 #[doc(hidden)]
 pub fn sabotage(saboteur: fn()) {

@@ -1,5 +1,4 @@
-//! What Trimtab's mechanisms share. It knows no subsystem by name, but for the two that share maps
-//! with the scheduler.
+//! What Trimtab's mechanisms share. It depends on no subsystem.
 
 /// Declares a structure of counters, whose doc comments are also their help in the metrics.
 #[macro_export]
@@ -34,6 +33,7 @@ macro_rules! abi {
 }
 
 mod backoff;
+pub mod bell;
 pub mod board;
 pub mod bpf;
 pub mod cgroups;

@@ -9,13 +9,13 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use rustix::event::{EventfdFlags, Timespec, epoll, eventfd};
+use rustix::event::{Timespec, epoll};
 use rustix::process::{Pid, setpriority_process};
 use trimtab_link::{Closed, Link, Step};
 use trimtab_policy::{Decisions, Span, Subsystem, Time};
 
 use crate::cgroups::Watch;
-use crate::{Backoff, Doing, Error, Result, crew, lock, now};
+use crate::{Backoff, Doing, Error, Result, bell, crew, lock, now};
 
 /// The events of a mechanism's subsystem.
 pub type Event<M> = <<M as Mechanism>::Subsystem as Subsystem>::Event;
@@ -112,7 +112,7 @@ struct Shared<M: Mechanism> {
 impl<M: Mechanism> Shared<M> {
     fn ring(&self) {
         // It fails only when the counter is full, and then it is ringing already.
-        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+        bell::ring(&self.bell);
     }
 }
 
@@ -233,7 +233,7 @@ impl<M: Mechanism> Station<M> {
     }
 
     fn try_start(mechanism: M, dormant: bool) -> std::io::Result<Self> {
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let bell = bell::new()?;
         // By edge, since a ring buffer is also readable with reports that were meant to wait.
         let waiter = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let (nothing, edge) =
@@ -252,7 +252,7 @@ impl<M: Mechanism> Station<M> {
         let presence = Presence(Arc::clone(&shared));
         let work = move || {
             let ours = &presence.0;
-            let _ = setpriority_process(Some(rustix::thread::gettid()), M::NICE);
+            crew::set_nice(M::NICE);
             let mut woken = Vec::with_capacity(3);
             loop {
                 let due = match &mut *lock(&ours.state) {

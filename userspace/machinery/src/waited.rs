@@ -16,6 +16,11 @@ pub fn offer(source: Source) {
     *lock(&SOURCE) = Some(source);
 }
 
+/// Whether there is a watch.
+pub fn is_known() -> bool {
+    lock(&SOURCE).is_some()
+}
+
 /// How long the tasks in and below a cgroup have waited for a CPU in all. With no watch it is zero.
 pub fn by_cgroup(id: u64) -> Span {
     lock(&SOURCE).as_ref().map_or(Span::ZERO, |source| source(id))

@@ -10,9 +10,6 @@ use trimtab_policy::sched::wire::{self, bucket_bound as bound};
 pub struct Waits(pub Vec<(u64, u64)>);
 
 impl Waits {
-    /// The first bucket ends just past 2 to this power.
-    pub const SHIFT: u32 = wire::abi::TT_WAIT_SHIFT;
-
     /// From BPF's counts, of which there are four to each doubling.
     pub fn from_buckets(counts: &[u64]) -> Self {
         Self(

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::JoinHandle;
 
+use crate::bell;
 use crate::crew;
 
 type Job<S, R> = Box<dyn FnOnce(&mut S) -> R + Send>;
@@ -23,11 +24,11 @@ impl<S: Send + 'static, R: Send + 'static> Worker<S, R> {
     pub fn start(name: &str, nice: i32, mut state: S, bell: Arc<OwnedFd>) -> io::Result<Self> {
         let ((jobs, queue), (done, results)) = (mpsc::channel::<Job<S, R>>(), mpsc::channel());
         let thread = crew::spawn(name, move || {
-            let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), nice);
+            crew::set_nice(nice);
             for job in queue {
                 crew::checkpoint();
                 let _ = done.send(job(&mut state));
-                let _ = rustix::io::write(&bell, &1u64.to_ne_bytes());
+                bell::ring(&bell);
             }
         })?;
         Ok(Self { jobs, results, thread, busy: false })

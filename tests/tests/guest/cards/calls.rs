@@ -35,11 +35,13 @@ fn calls_reach_the_workers_of_the_user_that_the_config_names() {
         Process::spawn(&format!("{AS_NOBODY} trimtab-load workers --workers 1 2>&1"));
     assert!((0..4).any(|_| stranger.line().contains("Permission denied")));
     daemon.reload(&card.config(&format!("{CALLS}user = 'nobody'"))).ok();
-    let _workers = Process::ready(&format!("{AS_NOBODY} trimtab-load workers --workers 2"));
+    let workers = Process::ready(&format!("{AS_NOBODY} trimtab-load workers --workers 2"));
     await_workers(&card, 2);
     let load = "trimtab-load calls 127.0.0.1:50051 --rate 1000 --seconds 0.3";
     let report: Report = sh(&card.enter(load)).json();
     assert!(report.failed == 0 && report.short.count > 200 && report.long.count > 0, "{report:?}");
+    drop(workers);
+    await_workers(&card, 0);
     daemon.stop();
 }
 
@@ -74,7 +76,7 @@ fn a_stock_client_gets_replies_classes_deadlines_and_statuses() {
 }
 
 #[test(GRPC)]
-fn a_call_in_flight_fails_cleanly_when_the_card_or_the_host_dies_and_never_runs_again() {
+fn a_call_in_flight_fails_cleanly_when_the_card_the_host_or_the_worker_dies_and_never_runs_again() {
     let card = Card::new("nic");
     let (mut daemon, mut agent) =
         (Some(Daemon::with_config(&card.config(CALLS))), Some(card.agent()));
@@ -98,5 +100,12 @@ fn a_call_in_flight_fails_cleanly_when_the_card_or_the_host_dies_and_never_runs_
     await_workers(&card, 2);
     assert_eq!(client(&card, "call('Hold', b'last')").line(), "Normal false");
     assert_eq!(workers.line(), "holds last");
+
+    write("/tmp/hold", "");
+    let mut caller = client(&card, "call('Hold', b'worker')");
+    assert_eq!(workers.line(), "holds worker");
+    drop(workers);
+    assert!(caller.line().starts_with("UNAVAILABLE the worker was lost"));
+    sh("rm /tmp/hold").ok();
     daemon.into_iter().for_each(Daemon::stop);
 }

@@ -167,6 +167,11 @@ impl Soak {
         });
         let jobs: Vec<_> = jobs.collect();
         jobs.iter().for_each(|(job, _)| job.await_cpu_time(0.002));
+        for subsystem in ["warm", "place"] {
+            let has_them =
+                |it: &serde_json::Value| it.is_null() || it.to_string().contains("job 1");
+            wait_until("it to follow the jobs", || has_them(&status()[subsystem]));
+        }
     }
 
     fn squeeze(&mut self) {

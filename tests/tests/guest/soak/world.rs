@@ -17,6 +17,9 @@ pub const ALL: [bool; 8] = [true; 8];
 
 const EXPORT: &str = "[[card.export]]\nname = 'docs'\nfolder = '/usr/share/doc/bash'\n";
 
+/// They come and go.
+const JOBS: &str = "shop/job *";
+
 pub const WITH_ENCLAVE: u32 = 2;
 
 /// `variant` changes a number in each section.
@@ -35,12 +38,15 @@ pub fn config(linked: bool, on: [bool; 8], variant: u32) -> String {
     let sections = [
         limits::config(1.0 + f64::from(variant) / 4.0, 320 + 32 * variant, ""),
         memtier::config("swap", &format!("rate = '{}MiB'", 16 << variant))
-            .replace("'db'", "'shop/db'"),
+            .replace("'db'", "'shop/db'")
+            + &memtier::config("swap", "").replace("'db'", &format!("'{JOBS}'")),
         "[wake]\nirqs = ['virtio*-input']\n".to_owned(),
         shape.concat(),
-        steer::config(steer::ADDRESS, "").replace("web/*", "shop/web"),
-        warm::config("shop/web", &format!("most = '{}MiB'", 8 << variant)),
-        place::config("shop/db", &format!("[place]\nrate = '{}MiB'", 16 << variant)),
+        steer::config(steer::ADDRESS, "").replace("web/*", &format!("shop/web', '{JOBS}")),
+        warm::config("shop/web", &format!("most = '{}MiB'", 8 << variant))
+            + &warm::config(JOBS, ""),
+        place::config(JOBS, "")
+            + &place::config("shop/db", &format!("[place]\nrate = '{}MiB'", 16 << variant)),
         format!("[[card]]\nname = 'nic'\nregion = 'file:/dev/shm/nic'\n{EXPORT}{CALLS}"),
     ];
     let enclave =

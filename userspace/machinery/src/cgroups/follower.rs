@@ -14,6 +14,7 @@ use std::sync::{Arc, Mutex};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use trimtab_policy::Pattern;
 
+use crate::bell;
 use crate::lock;
 
 /// As prompt as the most urgent of the mechanisms that wait for it.
@@ -29,7 +30,7 @@ impl Signal {
     pub fn raise(&self) {
         if !self.stale.swap(true, SeqCst) {
             // It fails only when the counter is full, and then it is ringing already.
-            let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+            bell::ring(&self.bell);
         }
     }
 }
@@ -63,7 +64,7 @@ impl Follower {
     }
 
     fn listen(&self) {
-        let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), NICE);
+        crate::crew::set_nice(NICE);
         let mut buffer = [MaybeUninit::uninit(); 4096];
         let mut reader = inotify::Reader::new(&self.inotify, &mut buffer);
         loop {

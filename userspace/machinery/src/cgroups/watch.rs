@@ -5,12 +5,11 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use rustix::event::{EventfdFlags, eventfd};
 use trimtab_policy::{Pattern, Patterns, Span, Time};
 
 use super::Cgroup;
 use super::follower::{Folder, Follower, Levels, Signal};
-use crate::{Doing, Result, now};
+use crate::{Doing, Result, bell, now};
 
 /// However fast cgroups come and go, following them takes one part in this many of a CPU at most.
 const REST: u64 = 20;
@@ -33,7 +32,7 @@ pub struct Watch {
 impl Watch {
     /// With no patterns. Under no root, none ever matches.
     pub fn new(root: Option<Cgroup>) -> Result<Self> {
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        let bell = bell::new();
         let signal = Signal { stale: false.into(), bell: bell.doing("make a doorbell")? };
         let (follower, matches) = Default::default();
         Ok(Self {
@@ -76,7 +75,7 @@ impl Watch {
 
     /// When to call [`Self::refresh`], if cgroups may have come or gone.
     pub fn due(&self) -> Option<Time> {
-        let _ = rustix::io::read(self.doorbell(), &mut [0; 8]);
+        bell::silence(self.doorbell());
         self.is_stale().then_some(self.rested_at)
     }
 
@@ -123,7 +122,7 @@ impl Watch {
             tracing::warn!(
                 "cannot watch cgroups ({error}), so they are listed every {POLL}; raise the sysctls fs.inotify.max_user_instances and max_user_watches"
             );
-            let _ = rustix::io::write(self.doorbell(), &1u64.to_ne_bytes());
+            bell::ring(self.doorbell());
         }
         self.polling = trouble.is_some();
         self.rest_after(began);

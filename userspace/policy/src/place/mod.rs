@@ -126,12 +126,13 @@ pub fn check(
     decisions: &[Decision],
     now: Time,
 ) -> BTreeMap<WorkloadId, Result<Nodes, Refusal>> {
+    let reach = |it: &Demand, nodes: Nodes| if nodes.is_empty() { it.allowed } else { nodes };
     let judge = |&Decision::Place(id, nodes): &Decision| {
         let verdict = match known.get(&id) {
             None => Err(Refusal::Unknown),
             Some((it, _)) if !(nodes - it.allowed).is_empty() => Err(Refusal::Bounds),
             Some((it, Some(at)))
-                if now - *at < DWELL && !nodes.is_empty() && !(it.nodes - nodes).is_empty() =>
+                if now - *at < DWELL && !(reach(it, it.nodes) - reach(it, nodes)).is_empty() =>
             {
                 Err(Refusal::TooSoon)
             }

@@ -9,23 +9,20 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use tracing::{error, info, warn};
-use trimtab_engine::Handle;
-use trimtab_link::{Closed, Link, Step};
 use trimtab_machinery::board::{ENCLAVES, Notice, Reserve};
 use trimtab_machinery::station::Standing;
 use trimtab_machinery::topology::Topology;
-use trimtab_machinery::{Backoff, crew, local_agent, now};
-use trimtab_policy::sched::{Event, Plan, Sched, User};
-use trimtab_policy::{Decisions, Span, Time};
+use trimtab_machinery::{Backoff, crew, now};
+use trimtab_policy::sched::{Plan, Sched, User};
+use trimtab_policy::{Span, Time};
 use trimtab_subsystem::text::plain;
 use trimtab_subsystem::trial::{PATIENCE, Tried};
 use trimtab_subsystem::{Mode, Seats};
 
 use crate::census::find_user;
 use crate::config::Division;
-use crate::mechanism::{
-    Bounds, Enclave, Exit, HintPages, MAX_ENCLAVES, Scheduler, Session, Territory,
-};
+use crate::favouring::Favouring;
+use crate::mechanism::{Bounds, Enclave, Exit, HintPages, MAX_ENCLAVES, Scheduler, Territory};
 use crate::rehearsal::first_plan;
 
 /// What lasts while the subsystem is off, or restarts.
@@ -199,8 +196,7 @@ impl Seats<Sched> for Attachment {
         let enclave = Arc::clone(self.enclave(seat).context("the scheduler has no such enclave")?);
         let (session, process) =
             (enclave.open(&tried.name, recording)?, tried.program.handle().cloned());
-        let (policy, on_agent) = (tried.name.clone(), Vec::new());
-        Ok(Some(Favouring { session, enclave, process, policy, on_agent, briefing: false }))
+        Ok(Some(Favouring::new(session, enclave, process, tried.name.clone())))
     }
 
     fn await_start(&self, seat: usize) -> Result<()> {
@@ -267,55 +263,5 @@ impl Seats<Sched> for Attachment {
             warn!("{cause}");
         }
         Ok(scheduler.follow_at())
-    }
-}
-
-/// A session that lets a policy's process, or an agent on this host, run first, each time that it may have started anew.
-pub struct Favouring {
-    session: Session,
-    enclave: Arc<Enclave>,
-    process: Option<Handle>,
-    policy: String,
-    /// The agent's thread that runs the policy.
-    on_agent: Vec<u32>,
-    briefing: bool,
-}
-
-impl Favouring {
-    fn discharge_agent(&mut self) {
-        self.on_agent.drain(..).for_each(|thread| self.enclave.discharge(thread));
-    }
-}
-
-impl Drop for Favouring {
-    fn drop(&mut self) {
-        self.discharge_agent();
-    }
-}
-
-impl Link<Sched> for Favouring {
-    fn receive(&mut self, events: &mut Vec<Event>) -> Result<Step, Closed> {
-        crew::checkpoint();
-        self.session.receive(events).inspect(|step| self.briefing = step.briefing.is_some())
-    }
-
-    fn send(&mut self, decisions: &Decisions<Sched>) -> Result<(), Closed> {
-        if let Some(pid) = self.process.as_ref().filter(|_| self.briefing).and_then(Handle::pid) {
-            self.enclave.enlist(pid);
-        }
-        if self.briefing && self.process.is_none() {
-            self.discharge_agent();
-            for (carrier, engine) in local_agent::threads(&self.policy) {
-                self.enclave.enlist(carrier);
-                self.enclave.enlist(engine);
-                self.on_agent.push(engine);
-            }
-        }
-        self.session.send(decisions)
-    }
-
-    fn fail(&mut self, cause: &str) -> Result<(), Closed> {
-        self.discharge_agent();
-        self.session.fail(cause)
     }
 }

@@ -6,6 +6,7 @@ mod checks;
 mod classes;
 mod config;
 mod explain;
+mod favouring;
 pub mod mechanism;
 mod rehearsal;
 mod report;

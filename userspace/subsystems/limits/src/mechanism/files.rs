@@ -140,10 +140,7 @@ pub struct SlowWrite {
 impl SlowWrite {
     pub fn start(setting: Setting, file: File, value: u64) -> io::Result<Self> {
         let write = move || {
-            let _ = rustix::process::setpriority_process(
-                Some(rustix::thread::gettid()),
-                trimtab_machinery::station::bulk_nice(),
-            );
+            trimtab_machinery::crew::set_nice(trimtab_machinery::station::bulk_nice());
             setting.write(&value.to_string(), true)
         };
         let thread = trimtab_machinery::crew::spawn("trimtab-reclaim", write)?;

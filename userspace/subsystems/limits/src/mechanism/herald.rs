@@ -8,10 +8,10 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
-use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::Pid;
 use trimtab_machinery::bpf::Records;
-use trimtab_machinery::{crew, lock};
+use trimtab_machinery::{bell, crew, lock};
 
 /// The mechanism's thread, and how many starts it has yet to finish a turn for.
 type Loan = Mutex<(Option<Pid>, u64)>;
@@ -33,7 +33,7 @@ fn set_realtime(thread: Option<Pid>, on: bool) {
 impl Herald {
     /// The ring has a record at each urgent start, and the descriptor is that ring's.
     pub fn start((alarms, bell): (Records<u64>, OwnedFd)) -> io::Result<Self> {
-        let (loan, stop) = (Arc::<Loan>::default(), Arc::new(eventfd(0, EventfdFlags::CLOEXEC)?));
+        let (loan, stop) = (Arc::<Loan>::default(), Arc::new(bell::new()?));
         let (lent, stopped) = (Arc::clone(&loan), Arc::clone(&stop));
         let thread = crew::spawn("trimtab-herald", move || {
             set_realtime(None, true);
@@ -68,7 +68,7 @@ impl Herald {
 
 impl Drop for Herald {
     fn drop(&mut self) {
-        let _ = rustix::io::write(&self.stop, &1u64.to_ne_bytes());
+        bell::ring(&self.stop);
         self.thread.take().map(JoinHandle::join);
     }
 }

@@ -85,7 +85,7 @@ impl Meter {
 }
 
 impl Needs {
-    /// As in "CPU 0.20 now, 1.00 at its peak, 1.11 needed".
+    /// For `status`.
     pub fn in_words(&self) -> String {
         let spell = |what: &str, [demand, peak, needed]: [String; 3]| {
             format!("{what} {demand} now and {peak} at its peak, which needs a budget of {needed}")

@@ -18,7 +18,6 @@ use std::collections::{BTreeMap, HashMap};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use rustix::event::{EventfdFlags, eventfd};
 use trimtab_memtier_pages::Mover;
 pub use trimtab_memtier_pages::{Tier, damon::owner};
 use trimtab_policy::memtier::{
@@ -40,7 +39,7 @@ use trimtab_machinery::board::{Notice, SLOW_NODES};
 use trimtab_machinery::cgroups::{Cgroup, Watch};
 use trimtab_machinery::station::{Mechanism, bulk_nice};
 use trimtab_machinery::worker::Worker;
-use trimtab_machinery::{Doing, Result};
+use trimtab_machinery::{Doing, Result, bell};
 
 /// The guardian must hear from us this often.
 const HEARTBEAT: Span = Span::millis(400);
@@ -81,9 +80,7 @@ pub struct Tierer {
 impl Tierer {
     /// Loads the BPF program and opens the journal. When observing, it moves no page.
     pub fn open(observing: bool) -> Result<Self> {
-        let bell = Arc::new(
-            eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).doing("make a doorbell")?,
-        );
+        let bell = Arc::new(bell::new().doing("make a doorbell")?);
         let pages = Worker::start("trimtab-pages", bulk_nice(), Movers::new(), Arc::clone(&bell));
         let root = Cgroup::root()?;
         Ok(Self {

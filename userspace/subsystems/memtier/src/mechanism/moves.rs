@@ -12,7 +12,7 @@ use super::census::has_exited;
 use super::reading::{Holding, headroom};
 use super::reclaim::reclaim_anonymous;
 use super::{Key, Movers, Segment, Tierer};
-use trimtab_machinery::board::FORECASTS;
+use trimtab_machinery::board::Forecast;
 use trimtab_machinery::cgroups::{Cgroup, field};
 
 /// One job moves no more than the rate allows in this time, or else one batch.
@@ -145,7 +145,7 @@ impl Tierer {
         }
         let all = || self.segments.range(self.moves.1..).chain(self.segments.range(..self.moves.1));
         // Demotions wait while a call is expected.
-        let warmed = FORECASTS.read(|it| Some(it.cgroup));
+        let warmed = Forecast::warmed(now);
         let ready = |segment: &Segment| match self.census.processes.get(&segment.pid) {
             Some(it) if segment.promote.is_empty() && warmed.contains(&it.cgroup) => now + BURST,
             _ => self.wards[segment.target].move_at,

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io;
 
 use serde::{Deserialize, Serialize};
-use trimtab_machinery::board::FORECASTS;
+use trimtab_machinery::board::Forecast;
 use trimtab_machinery::cgroups::Cgroup;
 use trimtab_memtier_pages::{Direction, Swap, Tier};
 use trimtab_policy::memtier::{self, Event, TargetId};
@@ -185,7 +185,7 @@ impl Tierer {
             ward.reclaim.waiting.insert(0, (id, [0, 1].map(|kind| amounts[kind] - part[kind])));
         }
         // It has just been warmed, and the reading is from before that.
-        if FORECASTS.read(|it| Some(it.cgroup)).contains(&id) {
+        if Forecast::warmed(now).contains(&id) {
             return Some(now);
         }
         let Some(cgroup) =

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::read_to_string;
 
 use trimtab_machinery::board::{ENCLAVES, Reserve, SLOW_NODES};
+use trimtab_machinery::cgroups::Cgroup;
 use trimtab_machinery::probe::{Check, verdict};
 use trimtab_memtier_pages::node_memory;
 use trimtab_policy::place::{MAX_NODES, Nodes};
@@ -46,6 +47,10 @@ pub struct Host {
     /// The nodes with memory that are not among those. Their pages stay where they are.
     pub slow: Nodes,
     pub enclaves: Vec<Reserve>,
+    /// It has a pool of huge pages, of which a node's own part can run out.
+    pub has_hugetlb: bool,
+    /// By path, whether a cgroup had a partition among its children at this reading.
+    partitioned: BTreeMap<String, bool>,
     /// By CPU, the time that it had been busy.
     totals: BTreeMap<CpuId, Span>,
     at: Time,
@@ -69,6 +74,10 @@ impl Host {
         let window = now - std::mem::replace(&mut self.at, now);
         let with_memory = nodes(read_to_string(format!("{FOLDER}/has_memory")).ok());
         self.enclaves = ENCLAVES.read(|it| Some(it.clone()));
+        self.partitioned.clear();
+        let memory = read_to_string("/proc/meminfo").unwrap_or_default();
+        let mut pools = memory.lines().filter_map(|line| line.strip_prefix("Hugetlb:"));
+        self.has_hugetlb = pools.any(|size| size.trim() != "0 kB");
         let describe = |node: u32| {
             let cpus = list(read_to_string(format!("{FOLDER}/node{node}/cpulist")).ok());
             let open = self.enclaves.iter().fold(cpus, |open, it| open - it.cpus);
@@ -80,6 +89,16 @@ impl Host {
         let fast = with_memory - SLOW_NODES.read(|it| Some(*it)).into_iter().collect();
         self.nodes = fast.iter().filter_map(describe).collect();
         self.slow = with_memory - self.nodes.keys().copied().collect();
+    }
+
+    /// The kernel voids a partition if a sibling names any of its CPUs, as giving a cpuset back would.
+    pub fn is_beside_partition(&mut self, cgroup: &Cgroup) -> bool {
+        let parent = cgroup.path.rsplit_once('/').map_or("", |it| it.0);
+        let is_partition = |it: Cgroup| {
+            it.read("cpuset.cpus.partition").is_some_and(|kind| kind.trim() != "member")
+        };
+        let look = || Some(Cgroup::root().ok()?.child(parent)?.children().any(is_partition));
+        *self.partitioned.entry(parent.to_owned()).or_insert_with(|| look() == Some(true))
     }
 
     pub fn cpus_of(&self, nodes: Nodes) -> CpuSet {

@@ -13,11 +13,10 @@ use std::collections::{BTreeMap, HashSet};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use rustix::event::{EventfdFlags, eventfd};
 use trimtab_machinery::cgroups::{Cgroup, Watch};
 use trimtab_machinery::journal::Custody;
 use trimtab_machinery::station::Mechanism;
-use trimtab_machinery::{Doing, Result, now};
+use trimtab_machinery::{Doing, Result, bell, now};
 use trimtab_memtier_pages::node_memory;
 use trimtab_policy::place::{
     Bond, Capacity, Decision, Event, Nodes, Place, Refusal, WorkloadId, check,
@@ -68,8 +67,7 @@ pub struct Placer {
 impl Placer {
     /// Opens the journal. It changes nothing until it is configured.
     pub fn open(observing: bool) -> Result<Self> {
-        let bell =
-            eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).doing("make a doorbell")?;
+        let bell = bell::new().doing("make a doorbell")?;
         let bell = Arc::new(bell);
         Ok(Self {
             custody: Custody::open(Place::NAME, observing)?,
@@ -119,7 +117,7 @@ impl Placer {
         self.host.read(now);
         let mut own = BTreeMap::<u32, (Cpus, Bytes)>::new();
         for (id, it) in &mut self.workloads {
-            it.review(&self.host, &mut self.custody.journal)?;
+            it.review(&mut self.host, &mut self.custody.journal)?;
             let is_known = it.measure(&self.host, now) && it.hindrance.is_none();
             if !is_known || !(it.demand.nodes - it.demand.allowed).is_empty() {
                 it.release(&mut self.custody.journal)?;
@@ -181,6 +179,7 @@ impl Placer {
             let (nodes, was_narrow) = (it.demand.nodes, it.written[MEMS].is_some());
             let claimed = nodes.iter().map(|node| claims[&node]).max().unwrap_or_default();
             let is_safe = it.allowance.is_some()
+                && !self.host.has_hugetlb
                 && self.host.room_on(nodes)
                     > claimed * if was_narrow { MARGINS.1 } else { MARGINS.0 };
             let mems = (nodes | self.host.slow).to_string();

@@ -53,6 +53,8 @@ impl Hindrance {
             Self::Empty => "has no process",
             Self::Theirs => "has a cpuset that someone else has set",
             Self::InEnclave => "is in an enclave, which says where it runs",
+            Self::BesidePartition => "is beside a cpuset partition, which placing it would void",
+            Self::NoWatch => "cannot be measured, since the daemon cannot watch waits",
             Self::NoController => {
                 "lacks the cpuset or the memory controller; enable them in the parent's cgroup.subtree_control"
             }
@@ -78,8 +80,10 @@ impl Placer {
     fn failures(&self) -> Vec<String> {
         let (mut failures, mut apart) = (Vec::new(), BTreeMap::<u32, usize>::new());
         for it in self.workloads.values() {
-            let lack =
-                it.hindrance.filter(|it| *it == Hindrance::NoController).map(Hindrance::words);
+            let lack = it
+                .hindrance
+                .filter(|it| matches!(it, Hindrance::NoController | Hindrance::NoWatch))
+                .map(Hindrance::words);
             let each = lack.into_iter().chain(it.failure.as_deref());
             failures.extend(each.map(|cause| format!("/{} {cause}", it.cgroup.path)));
             if let (Bond::Apart(section), None) = (it.demand.bond, it.hindrance) {

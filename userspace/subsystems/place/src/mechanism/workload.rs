@@ -20,7 +20,9 @@ pub enum Hindrance {
     Empty,
     Theirs,
     InEnclave,
+    BesidePartition,
     NoController,
+    NoWatch,
 }
 
 pub struct Workload {
@@ -110,7 +112,7 @@ impl Workload {
     }
 
     /// Looks at who has its files. One that someone else has written is no longer ours.
-    pub fn review(&mut self, host: &Host, journal: &mut Option<Journal>) -> Result<()> {
+    pub fn review(&mut self, host: &mut Host, journal: &mut Option<Journal>) -> Result<()> {
         let cgroup = &self.cgroup;
         let found = FILES.map(|file| Some(cgroup.read(file)?.trim().to_owned()));
         let mut is_theirs = false;
@@ -121,6 +123,12 @@ impl Workload {
             is_theirs |=
                 written.is_none() && found.as_ref().is_some_and(|it| !is_unset_cpuset(file, it));
         }
+        // A child can have only what its parent has, so it would lose its own choice.
+        let has_own = |child: &Cgroup, file: &str| {
+            child.read(file).is_some_and(|it| !is_unset_cpuset(file, it.trim()))
+        };
+        is_theirs |=
+            cgroup.descendants()[1..].iter().any(|it| FILES.iter().any(|file| has_own(it, file)));
         let is_claimed = |it: &trimtab_policy::Pattern| {
             let is_below = it
                 .levels()
@@ -138,7 +146,9 @@ impl Workload {
             () if found[CPUS].is_none() || cgroup.memory().is_none() => {
                 Some(Hindrance::NoController)
             }
-            () => is_theirs.then_some(Hindrance::Theirs),
+            () if is_theirs => Some(Hindrance::Theirs),
+            () if host.is_beside_partition(cgroup) => Some(Hindrance::BesidePartition),
+            () => (!waited::is_known()).then_some(Hindrance::NoWatch),
         };
         Ok(())
     }
@@ -165,7 +175,7 @@ impl Workload {
             Err(error) if is_gone(&error) => {}
             Err(error) => self.failure = Some(format!("cannot write {}: {error}", FILES[file])),
         }
-        Ok(())
+        if self.written[file].is_none() { journal.forget(&setting) } else { Ok(()) }
     }
 
     pub fn release(&mut self, journal: &mut Option<Journal>) -> Result<()> {

@@ -314,6 +314,5 @@ impl Enclave {
 }
 
 pub(super) fn ring(doorbell: &OwnedFd) {
-    // It fails only when the counter is full, and then it is ringing already.
-    let _ = rustix::io::write(doorbell, &1u64.to_ne_bytes());
+    trimtab_machinery::bell::ring(doorbell);
 }

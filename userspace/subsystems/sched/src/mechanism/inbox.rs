@@ -15,7 +15,7 @@ use trimtab_policy::{CpuId, CpuSet, Span};
 use super::enclave::Enclave;
 use crate::abi::*;
 use trimtab_machinery::cgroups::Paths;
-use trimtab_machinery::{Doing, Result, lock};
+use trimtab_machinery::{Doing, Result, bell, lock};
 
 /// The most records in one read, so that busy CPUs cannot keep the engine reading for ever.
 const BATCH: usize = TT_EVENT_RING_BYTES as usize / size_of::<tt_event>();
@@ -56,10 +56,7 @@ impl Inbox {
             0
         };
         builder.add(&*enclave.ring, on_record).doing("open the event ring")?;
-        let doorbell = rustix::event::eventfd(
-            0,
-            rustix::event::EventfdFlags::CLOEXEC | rustix::event::EventfdFlags::NONBLOCK,
-        );
+        let doorbell = bell::new();
         let inbox = Self {
             ring: builder.build().doing("open the event ring")?,
             decoded,
@@ -109,7 +106,7 @@ impl Inbox {
         if let Ok((ready, _)) = epoll::wait(self.epoll(), &mut ready, limit.as_ref())
             && ready.iter().any(|event| { event.data }.u64() == DOORBELL)
         {
-            let _ = rustix::io::read(&*self.doorbell, &mut [0; 8]);
+            bell::silence(&*self.doorbell);
         }
     }
 

@@ -164,7 +164,9 @@ impl Smoother {
         let weight = claims.weight().to_string();
         let part = Part::Line { key: self.number.clone(), absent: "default".to_owned() };
         let setting = member.cgroup.setting("io.weight").part(part);
-        if self.obstacle.is_none() && self.set(&setting, &weight, journal)? {
+        if self.obstacle.is_none() {
+            // The journal has a record even if the kernel refuses.
+            self.set(&setting, &weight, journal)?;
             member.weight = Some(setting);
         }
         Ok(())

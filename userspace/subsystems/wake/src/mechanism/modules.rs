@@ -48,11 +48,7 @@ impl Modules {
                 State::Absent if look && is_live(module) => {
                     let hook = kernel.hooker(hooks);
                     let work = || {
-                        let us = Some(rustix::thread::gettid());
-                        let _ = rustix::process::setpriority_process(
-                            us,
-                            trimtab_machinery::station::bulk_nice(),
-                        );
+                        trimtab_machinery::crew::set_nice(trimtab_machinery::station::bulk_nice());
                         hook()
                     };
                     let started = trimtab_machinery::crew::spawn("trimtab-hook", work);

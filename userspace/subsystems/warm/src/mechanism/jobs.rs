@@ -1,24 +1,18 @@
 //! The work on a target's pages, each piece of which may block and has a thread of its own.
 
-use std::io::Read;
-use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::sync::Mutex;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use trimtab_machinery::board::{FORECASTS, Forecast, Notice, VISITORS};
+use trimtab_machinery::board::{FORECASTS, Forecast, Notice};
 use trimtab_machinery::cgroups::{Cgroup, field};
-use trimtab_machinery::now;
-use trimtab_memtier_pages::{Residence, evict, fetch, page_size, unused_memory};
+use trimtab_machinery::{lock, now};
+use trimtab_memtier_pages::{Residence, evict, page_size, unused_memory};
 use trimtab_policy::{Bytes, Span, Time};
 
-use super::footprint::{Errand, Footprint, Looks};
+use super::footprint::{Footprint, Looks};
+use super::visitor;
 
 const MOST_PROCESSES: usize = 64;
-/// A disk or a file system may never answer.
-const LONGEST_VISIT: Duration = Duration::from_secs(10);
 /// How long `limits` is given to raise a limit, which is a little over its tick.
 const RAISING: Span = Span::millis(130);
 /// What is left under a limit, for the visitor and for the page tables.
@@ -50,42 +44,17 @@ fn look(cgroup: &Cgroup) -> Looks {
     pids.filter_map(|pid| Some((pid, Residence::of(pid).ok()?))).collect()
 }
 
-/// The whole of a visitor's process. It enters the service's cgroup, so that the pages, the reading and
-/// the CPU time are charged to that and held to its limits.
-pub fn visit() -> Result<()> {
-    let errands: Vec<Errand> = serde_json::from_reader(std::io::stdin().lock())?;
-    for Errand { pid, cached, mapped } in errands {
-        // The process may have exited since.
-        let Some(home) = Cgroup::path_of(&pid.to_string()) else { continue };
-        let Some(home) = Cgroup::root()?.child(&home) else { continue };
-        home.setting("cgroup.procs").write("0", true).context("cannot enter its cgroup")?;
-        let _ = fetch(pid, &cached, &mapped);
-    }
-    Ok(())
-}
+/// By target, what the fetches that run now are about to take.
+static CLAIMS: Mutex<Vec<(Cgroup, Bytes)>> = Mutex::new(Vec::new());
 
-fn send_visitor(errands: &[Errand]) -> Result<()> {
-    let (ours, theirs) = UnixStream::pair()?;
-    let mut child = Command::new("/proc/self/exe")
-        .arg0("trimtab-visit")
-        .arg("visit")
-        .stdin(OwnedFd::from(theirs.try_clone()?))
-        .stderr(OwnedFd::from(theirs))
-        .stdout(Stdio::null())
-        .spawn()?;
-    let (_known, mut said) = (VISITORS.post(child.id()), String::new());
-    let heard = (|| {
-        ours.set_read_timeout(Some(LONGEST_VISIT))?;
-        std::io::Write::write_all(&mut &ours, &serde_json::to_vec(errands)?)?;
-        ours.shutdown(std::net::Shutdown::Write)?;
-        (&ours).read_to_string(&mut said)
-    })();
-    if heard.is_err() {
-        child.kill()?;
-    }
-    child.wait()?;
-    ensure!(said.is_empty(), "{}", said.trim().trim_start_matches("error: "));
-    heard.map(drop).with_context(|| format!("its pages did not come back in {LONGEST_VISIT:?}"))
+/// Under each limit and on the host, less what other fetches have claimed there.
+fn unclaimed_room(cgroup: &Cgroup, claims: &[(Cgroup, Bytes)]) -> Bytes {
+    let within = |above: &Cgroup| {
+        let claimed = claims.iter().filter(|it| above.holds(&it.0.path)).map(|it| it.1 + SPARE);
+        Bytes(above.memory_room()) - claimed.sum() - SPARE
+    };
+    let host = unused_memory() - claims.iter().map(|it| it.1).sum();
+    cgroup.lineage().iter().map(within).fold(host, Bytes::min)
 }
 
 fn bring_back(cgroup: &Cgroup, footprint: &mut Footprint, until: Time) -> Outcome {
@@ -97,7 +66,8 @@ fn bring_back(cgroup: &Cgroup, footprint: &mut Footprint, until: Time) -> Outcom
     while room() < missing && now() - began < RAISING {
         std::thread::sleep(Duration::from_millis(2));
     }
-    let room = room().min(unused_memory());
+    let mut claims = lock(&CLAIMS);
+    let room = unclaimed_room(cgroup, &claims);
     let mut outcome =
         Outcome { lacked_room: room < missing, forecast: Some(forecast), ..Outcome::default() };
     if missing > Bytes(0) && field(&cgroup.read("cgroup.events").unwrap_or_default(), "frozen") != 0
@@ -106,13 +76,14 @@ fn bring_back(cgroup: &Cgroup, footprint: &mut Footprint, until: Time) -> Outcom
         return outcome;
     }
     let errands = footprint.plan(&looks, room);
-    match if errands.is_empty() { Ok(()) } else { send_visitor(&errands) } {
-        Ok(()) => {
-            let pages: usize = errands.iter().map(|it| it.cached.len()).sum();
-            outcome.bytes = Bytes(pages as u64 * page_size());
-        }
+    let bytes = Bytes(errands.iter().map(|it| it.cached.len() as u64).sum::<u64>() * page_size());
+    claims.push((cgroup.clone(), bytes));
+    drop(claims);
+    match if errands.is_empty() { Ok(()) } else { visitor::send(&errands) } {
+        Ok(()) => outcome.bytes = bytes,
         Err(cause) => outcome.failure = Some(format!("{cause:#}")),
     }
+    lock(&CLAIMS).retain(|it| it.0.id != cgroup.id);
     outcome
 }
 

@@ -65,6 +65,10 @@ impl Kernel {
         Ok(links)
     }
 
+    pub fn vacate(&self, slot: u32) {
+        self.targets.write_at(slot as usize, 0, &tt_target::new_zeroed());
+    }
+
     pub fn expect(&self, slot: u32, until: Time) {
         self.targets.write_at(slot as usize, offset_of!(tt_target, expect_ns), &until.0);
     }

@@ -8,16 +8,17 @@ mod jobs;
 mod kernel;
 mod stats;
 mod target;
+mod visitor;
 mod work;
 
 use std::collections::{BTreeMap, HashSet};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use rustix::event::{EventfdFlags, epoll, eventfd};
+use rustix::event::epoll;
 use trimtab_machinery::cgroups::{Cgroup, Watch};
 use trimtab_machinery::station::Mechanism;
-use trimtab_machinery::{Doing, Error, Result, now};
+use trimtab_machinery::{Doing, Error, Result, bell, now};
 use trimtab_policy::warm::{Decision, Event, LONGEST_WAIT, Refusal, TargetId, Warm};
 use trimtab_policy::{Span, Time};
 
@@ -25,11 +26,11 @@ use crate::abi::{TT_MAX_TARGETS, tt_call};
 use crate::config::Spec;
 use hooks::Door;
 use jobs::Job;
-pub use jobs::visit;
 use kernel::Kernel;
 use stats::Counters;
 pub use stats::{Progress, WarmStats};
 use target::{Expectation, Target};
+pub use visitor::visit;
 
 const TICK: Span = Span::millis(200);
 /// Looking at the targets takes at most one part in this many of a CPU.
@@ -58,8 +59,7 @@ pub struct Warmer {
 impl Warmer {
     /// Loads the BPF programs, which are attached to no cgroup yet.
     pub fn open(observing: bool) -> Result<Self> {
-        let bell =
-            eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).doing("make a doorbell")?;
+        let bell = bell::new().doing("make a doorbell")?;
         let warmer = Self {
             targets: BTreeMap::new(),
             kernel: Kernel::load()?,
@@ -101,7 +101,10 @@ impl Warmer {
         let wanted = self.cgroups.outermost(self.specs.iter().map(|it| &it.cgroups));
         let ids: HashSet<u64> = wanted.iter().map(|it| it.1.id).collect();
         let gone = self.targets.extract_if(.., |id, _| !ids.contains(id));
-        self.news.extend(gone.map(|(id, _)| Event::Gone(TargetId(id))));
+        for (id, target) in gone {
+            self.kernel.vacate(target.slot);
+            self.news.push(Event::Gone(TargetId(id)));
+        }
         let taken: HashSet<u32> = self.targets.values().map(|it| it.slot).collect();
         let (mut free, mut excess) = ((0..TT_MAX_TARGETS).filter(|it| !taken.contains(it)), 0);
         self.left_out.clear();
@@ -165,6 +168,8 @@ impl Warmer {
             let is_fetching = target.is_fetching();
             let is_over = |it: &mut Expectation| it.until <= now && (it.is_guess || !is_fetching);
             let Some(ended) = target.expectation.take_if(is_over) else { continue };
+            // A platform may call in ways that BPF does not hear.
+            target.is_called |= !ended.is_guess && target.has_used_pages();
             // A target that has been busy throughout has had no new call, and needs its pages.
             if target.is_called {
                 continue;
@@ -234,7 +239,7 @@ impl Mechanism for Warmer {
     }
 
     fn tend(&mut self, began: Time, events: &mut Vec<Event>) -> Time {
-        let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+        bell::silence(&self.bell);
         if self.cgroups.refresh(began) {
             self.take_roll();
             self.cgroups.rest_after(began);

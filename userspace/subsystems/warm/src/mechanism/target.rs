@@ -4,7 +4,7 @@ use std::os::unix::net::UnixStream;
 
 use libbpf_rs::Link;
 use trimtab_machinery::board::{Forecast, Notice};
-use trimtab_machinery::cgroups::Cgroup;
+use trimtab_machinery::cgroups::{Cgroup, field};
 use trimtab_policy::warm::Credit;
 use trimtab_policy::{Bytes, Span, Time};
 
@@ -14,6 +14,8 @@ use crate::abi::TT_QUIET_NS;
 
 /// Memory that moves by less than this is noise.
 const NOTICEABLE: u64 = 256 << 10;
+/// Fewer page faults than this may be a timer's or a hook's.
+const FEW_FAULTS: u64 = 64;
 
 pub struct Expectation {
     pub until: Time,
@@ -55,6 +57,8 @@ pub struct Target {
     pub wrong: u64,
     /// When it was last warmed, and what came back.
     pub warmed: Option<(Time, Bytes)>,
+    /// Its page faults until then.
+    pub faults: u64,
     pub failure: Option<String>,
 }
 
@@ -81,8 +85,18 @@ impl Target {
             expected: 0,
             wrong: 0,
             warmed: None,
+            faults: 0,
             failure: None,
         }
+    }
+
+    pub fn count_faults(&self) -> u64 {
+        field(&self.cgroup.read("memory.stat").unwrap_or_default(), "pgfault")
+    }
+
+    /// Since it was warmed. The first write to a page that came back is a fault too.
+    pub fn has_used_pages(&self) -> bool {
+        self.count_faults() >= self.faults + FEW_FAULTS
     }
 
     pub fn is_fetching(&self) -> bool {

@@ -3,7 +3,7 @@
 use std::sync::{Arc, mpsc};
 
 use trimtab_machinery::station::bulk_nice;
-use trimtab_machinery::{crew, now};
+use trimtab_machinery::{bell, crew, now};
 use trimtab_policy::Time;
 use trimtab_policy::warm::{Event, Refusal, TargetId};
 
@@ -34,14 +34,11 @@ impl Warmer {
             let (mut footprint, (done, outcome)) =
                 (std::mem::take(&mut target.footprint), mpsc::channel());
             let work = move || {
-                let _ = rustix::process::setpriority_process(
-                    Some(rustix::thread::gettid()),
-                    bulk_nice(),
-                );
+                crew::set_nice(bulk_nice());
                 crew::checkpoint();
                 let outcome = job.run(&cgroup, &mut footprint, most);
                 let _ = done.send((footprint, outcome));
-                let _ = rustix::io::write(&bell, &1u64.to_ne_bytes());
+                bell::ring(&bell);
             };
             match crew::spawn("trimtab-fetch", work) {
                 Ok(_) => {
@@ -67,12 +64,16 @@ impl Warmer {
                     target.is_called &= job == Job::Rest || calls != target.calls;
                     target.forecast.take_if(|_| !target.is_called && target.expectation.is_none());
                 }
-                Job::Retract => self.counters.wasted_bytes += outcome.bytes.0,
+                Job::Retract => {
+                    self.counters.wasted_bytes += outcome.bytes.0;
+                    target.forecast = None;
+                }
                 Job::Fetch(_) => {
                     let no_room = || "its pages would take memory that others use".to_owned();
                     target.failure = outcome.failure.or(outcome.lacked_room.then(no_room));
                     (target.warmed, target.forecast) =
                         (Some((at, outcome.bytes)), outcome.forecast);
+                    target.faults = target.count_faults();
                     self.counters.fetched_bytes += outcome.bytes.0;
                     lacking.extend(outcome.lacked_room.then_some(*id));
                     hooks::tell(&mut target.hooks);
