@@ -2,7 +2,10 @@
 
 use std::process::{Command, Stdio};
 
+use crate::guest::read;
 use crate::load::now;
+
+const ERRORS: &str = "/tmp/errors";
 
 pub struct Cost {
     pub wall_ms: f64,
@@ -14,7 +17,7 @@ impl Cost {
     /// It must exit with `code`.
     pub fn of(args: &[&str], code: i32) -> Self {
         let (began, mut command) = (now(), Command::new("trimtab"));
-        let errors = if code == 0 { Stdio::inherit() } else { Stdio::null() };
+        let errors = std::fs::File::create(ERRORS).expect("a file");
         let child = command.args(args).stdout(Stdio::null()).stderr(errors).spawn();
         let (pid, mut status) = (child.expect("trimtab").id() as i32, 0);
         // SAFETY: zeros are a valid rusage, and both pointers are valid for the length of the call.
@@ -23,7 +26,7 @@ impl Cost {
             libc::wait4(pid, &raw mut status, 0, &raw mut usage);
             usage
         };
-        assert_eq!(status, code << 8, "{args:?}");
+        assert_eq!(status, code << 8, "{args:?}: {}", read(ERRORS));
         let ms = |time: libc::timeval| time.tv_sec as f64 * 1e3 + time.tv_usec as f64 / 1e3;
         Self {
             wall_ms: (now() - began) as f64 / 1e6,

@@ -1,7 +1,7 @@
 //! A chain of three services that go cold between calls, with swap on a device as slow as a disk.
 
-use std::io::Write;
-use std::net::TcpStream;
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
 
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 use rand_distr::Exp1;
@@ -40,6 +40,17 @@ fn get(port: u16, path: &str) -> Vec<f64> {
         serde_json::from_str(reply.rsplit('\n').next().unwrap_or_default()).expect("JSON");
     let all = [&[(now() - began) as f64 / 1e6], &later[..], &[0.0]].concat();
     all.windows(2).map(|pair| pair[0] - pair[1]).collect()
+}
+
+/// Answers at once, for as long as the benchmark runs.
+fn serve_nothing() {
+    let listener = TcpListener::bind("127.0.0.1:6999").expect("a free port");
+    std::thread::spawn(move || {
+        for mut client in listener.incoming().flatten() {
+            let _ = client.read(&mut [0; 1024]);
+            let _ = client.write_all(b"HTTP/1.0 200 OK\r\n\r\n[]");
+        }
+    });
 }
 
 /// When each call is due, and to which stage.
@@ -88,7 +99,6 @@ fn measure(app: &App<3>, services: &[Process; 3], pattern: &str, goes_cold: bool
         }
     }
     let cells = times.map(|mut all| {
-        eprintln!("DEBUG {all:.0?}");
         all[LEARNING..].sort_by(|a, b| a.0.total_cmp(&b.0));
         let (time, faults) = all[(LEARNING + CALLS) / 2];
         format!("{time:.1} [{faults}]")
@@ -102,6 +112,7 @@ pub fn run() {
         "The median first request of each stage in ms [its major faults], and their mean memory; instruction-counted",
         &["Calls, and services", "Python", "Python", "Node", "MiB", "Wrong guesses"],
     );
+    serve_nothing();
     sh(DISK).ok();
     write("/var/tmp/stage.py", include_str!("stage.py"));
     write("/var/tmp/stage.js", NODE);

@@ -113,10 +113,10 @@ fn nothing_outside_an_export_can_be_reached() {
     // Nor can it leave a program that gives its user's rights away.
     client.walk(0, 2, &[]);
     let mode = 0o6755u32.to_le_bytes();
-    client.ask(14, &[&2u32.to_le_bytes(), &text("made"), &[0; 4], &mode, &[0; 4]]).unwrap();
+    client.ask(14, &[&2u32.to_le_bytes(), &text("fresh"), &[0; 4], &mode, &[0; 4]]).unwrap();
     let _mount = card.mount("desk");
     sh("touch /mnt/desk/changed && chmod 6750 /mnt/desk/changed").ok();
-    assert_eq!(sh("cd /srv/desk && stat -c %a made changed").ok().trim(), "755\n750");
+    assert_eq!(sh("cd /srv/desk && stat -c %a fresh changed").ok().trim(), "755\n750");
     daemon.stop();
 }
 

@@ -195,6 +195,18 @@ mod tests {
     }
 
     #[test]
+    fn scattered_pages_bring_as_many_neighbours_into_the_cache_if_there_is_room() {
+        let mut footprint = Footprint::default();
+        footprint.rest(look(|_| false));
+        footprint.learn(look(|page| page % 100 == 0), MOST);
+        for (room, cached) in [(1000, 20), (14, 12), (10, 10)] {
+            let errand = footprint.plan(&look(|_| false), Bytes(room * page_size())).remove(0);
+            assert_eq!(errand.cached.len(), cached);
+            assert!(errand.mapped.iter().all(|it| it / page_size() % 100 == 0));
+        }
+    }
+
+    #[test]
     fn it_keeps_to_its_bounds_and_takes_back_only_what_it_mapped() {
         let mut footprint = Footprint::default();
         footprint.rest(look(|_| false));
