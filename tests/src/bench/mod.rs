@@ -106,7 +106,7 @@ enum Suite {
     Link,
     /// Configs, recordings and journals, large and too large.
     Inputs,
-    /// Commands and subsystems with 50 services, and with 500.
+    /// Commands and subsystems with 30 services, and with 300.
     Sizes,
     /// A short tour.
     Demo,

@@ -136,7 +136,7 @@ pub fn run() {
         let app = App::new(NAMES);
         write("/proc/sys/kernel/numa_balancing", if way == "NUMA balancing" { "1" } else { "0" });
         let daemon = (way == "greedy").then(|| Daemon::with_config(&config("shop/*", "")));
-        // It passes over small and quiet processes unless it is told of them.
+        // It is told of each process, since its own scan passes over small ones.
         let numad = (way == "numad").then(|| {
             Process::spawn("sh -c 'numad; while sleep 2; do for pid in $(cat /sys/fs/cgroup/shop/*/cgroup.procs); do numad -p $pid; done; done' >/dev/null 2>&1")
         });

@@ -2,8 +2,8 @@
 
 use std::net::TcpStream;
 
-use super::Table;
 use super::cost::Cost;
+use super::{Table, is_wanted};
 use crate::cards::Card;
 use crate::cgroup::Cgroup;
 use crate::daemon::{Daemon, sched};
@@ -12,11 +12,11 @@ use crate::offload::status;
 use crate::{place, warm};
 
 /// Services, each a cgroup with one process that listens and one that wakes ten times a second.
-const SIZES: [usize; 2] = [50, 500];
+const SIZES: [usize; 2] = [30, 300];
 /// Of each shared port.
 const BACKENDS: usize = 10;
 
-const COMMANDS: [&str; 12] = [
+const COMMANDS: [&str; 11] = [
     "status",
     "why shop/*",
     "top --once --interval 100ms",
@@ -28,7 +28,6 @@ const COMMANDS: [&str; 12] = [
     "record --tasks --duration 1s /tmp/made/tasks",
     "predict /tmp/made/tasks fair",
     "trial shinjuku --metric waits:shop --duration 2s",
-    "trial kernel --metric waits:shop --duration 2s",
 ];
 
 fn steering(count: usize) -> String {
@@ -64,42 +63,36 @@ fn with_streams(count: usize) -> [f64; 2] {
     at_rest(daemon)
 }
 
-/// Each command's cost, and then each subsystem's.
-fn measure(count: usize) -> (Vec<[f64; 2]>, Vec<[f64; 2]>) {
-    let parent = Cgroup::new("shop").with("cgroup.subtree_control", "+cpuset");
+fn measure(count: usize) {
+    let parent = Cgroup::new("shop");
     let members: Vec<Cgroup> = (0..count).map(|at| Cgroup::new(&format!("shop/{at}"))).collect();
     let serve = |(member, port): (&Cgroup, u16)| member.function(port, "--mib 0");
     let _servers: Vec<Process> = members.iter().zip(7000..).map(serve).collect();
     let _crowd = Process::ready(&format!("trimtab-load crowd {count}"));
     let sections = [steering(count), warm::config("shop/*", ""), place::config("shop/*", "")];
+    let cells = |figures: [f64; 2]| Some(figures.map(|it| format!("{it:.1}")).into());
+    let title = format!("With {count} services; instruction-counted");
+
+    let table = Table::new(&title, &["The daemon with", "% of a CPU", "Anonymous MiB"]);
+    table.row("no subsystem", cells(at_rest(Daemon::with_config(""))));
+    for (name, config) in ["steer", "warm", "place"].into_iter().zip(&sections) {
+        table.row(name, cells(at_rest(Daemon::with_config(config))));
+    }
+    table.row("a card's streams", cells(with_streams(count)));
 
     sh("rm -rf /tmp/made; mkdir /tmp/made").ok();
     let daemon = Daemon::with_config(&(sections.concat() + &sched("fair", "")));
     wait_until("it to be in force", || sh("trimtab status").code == Some(0));
-    let commands = COMMANDS.map(|line| Cost::of(&line.split(' ').collect::<Vec<_>>(), 0));
-    daemon.stop();
-    let configs = std::iter::once("").chain(sections.iter().map(String::as_str));
-    let subsystems = configs.map(|config| at_rest(Daemon::with_config(config)));
-    let subsystems = subsystems.chain(std::iter::once_with(|| with_streams(count))).collect();
-    parent.set("cgroup.kill", "1");
-    (commands.iter().map(|it| [it.cpu_ms, it.peak_mib]).collect(), subsystems)
-}
-
-fn print(what: &str, unit: &str, names: &[&str], figures: [&[[f64; 2]]; 2]) {
-    let [few, many] = SIZES.map(|count| format!("{unit} at {count}"));
-    let table = Table::new(
-        "By the number of services; instruction-counted",
-        &[what, &few, &many, "MiB, few", "MiB, many"],
-    );
-    for (name, (few, many)) in names.iter().zip(figures[0].iter().zip(figures[1])) {
-        let cells = [few[0], many[0], few[1], many[1]].map(|it| format!("{it:.1}"));
-        table.row(name, Some(cells.into()));
+    let table = Table::new(&title, &["Command", "Wall ms", "CPU ms", "Peak MiB"]);
+    for line in COMMANDS {
+        let cost = Cost::of(&line.split(' ').collect::<Vec<_>>(), 0);
+        let figures = [cost.wall_ms, cost.cpu_ms, cost.peak_mib];
+        table.row(line, Some(figures.map(|it| format!("{it:.0}")).into()));
     }
+    daemon.stop();
+    parent.set("cgroup.kill", "1");
 }
 
 pub fn run() {
-    let [few, many] = SIZES.map(measure);
-    print("Command", "CPU ms", &COMMANDS, [&few.0, &many.0]);
-    let names = ["no subsystem", "steer", "warm", "place", "a card's open streams"];
-    print("The daemon with", "% of a CPU", &names, [&few.1, &many.1]);
+    SIZES.into_iter().filter(|it| is_wanted(&it.to_string())).for_each(measure);
 }

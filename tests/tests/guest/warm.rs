@@ -206,3 +206,13 @@ fn a_policy_that_keeps_guessing_wrong_is_stopped_and_a_request_is_still_heeded()
     });
     daemon.stop();
 }
+
+#[test(WARMING)]
+fn the_most_targets_are_followed_under_a_shells_limit_on_descriptors_and_the_rest_are_named() {
+    let _parent = Cgroup::new("shop");
+    let _targets: Vec<Cgroup> = (0..1026).map(|at| Cgroup::new(&format!("shop/{at}"))).collect();
+    let daemon = Daemon::launch("prlimit --nofile=1024: trimtab run", &config("shop/*", ""));
+    assert_eq!(status()["targets"].as_array().unwrap().len(), 1024);
+    sh("trimtab status").refused("2 cgroups are left out, since there can be at most 1024 targets");
+    daemon.stop();
+}

@@ -59,6 +59,7 @@ impl Daemon {
     /// Returns with every subsystem running.
     pub fn start(source: Source, mode: Mode, catalogue: Catalogue) -> Result<Self> {
         heap::stay_small();
+        trimtab_machinery::raise_descriptor_limit();
         let (desk, jobs) = Desk::<State>::new()?;
         let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM, SIGHUP])?;
         let config = Config::of(&source, catalogue)?;
