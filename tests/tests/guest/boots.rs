@@ -23,6 +23,9 @@ const EXACT: &str = "--icount";
 /// Half as much to emulate for each second. Several CPUs take turns, and share that speed.
 const COUNTED: &str = "--icount --instruction-ns 2";
 const SMALL_NODE: &str = "--node 1920M,cpus=0 --node 128M";
+/// Two small ones with a CPU each, and a third with none.
+const THREE_NODES: &str =
+    "--cpus 2,sockets=2 --memory 1G --node 576M,cpus=0 --node 384M,cpus=1 --node 64M";
 
 macro_rules! boots {
     ($($(#[$doc:meta])* $name:ident: $runs:expr, $machine:expr $(, $files:literal)?;)+) => {
@@ -65,9 +68,11 @@ boots! {
     /// For what cards get from the host.
     CARDS: [("6.18", MAIN), ("6.12", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
     /// For services that go cold.
-    WARMING: [("6.18", MAIN)], [EXACT, QUICK];
-    /// Two small nodes with a CPU each, and a third with none.
-    PLACING: [("6.18", MAIN), ("6.12", "kernels"), ("newest", "kernels")], [COUNTED, QUICK, "--cpus 2,sockets=2 --memory 1G --node 576M,cpus=0 --node 384M,cpus=1 --node 64M"];
+    WARMING: [("6.18", "warming")], [EXACT, QUICK];
+    /// For workloads that are given nodes.
+    PLACING: [("6.18", "topology"), ("6.12", "kernels"), ("newest", "kernels")], [COUNTED, QUICK, THREE_NODES];
+    /// For the main job of that.
+    APART: [("6.18", MAIN), ("6.12", "kernels"), ("newest", "kernels")], [COUNTED, QUICK, THREE_NODES];
     /// With a stock gRPC client.
     GRPC: [("6.18", "runtimes")], [EXACT, QUICK, "--servers"];
     /// For how flows share what is spare.

@@ -24,7 +24,7 @@ fn is_free(cgroup: &Cgroup) -> bool {
     [cgroup.get("cpuset.cpus.effective"), cgroup.get("cpuset.mems.effective")] == ["0-1", "0-2"]
 }
 
-#[test(PLACING)]
+#[test(APART)]
 fn workloads_that_are_apart_get_a_node_each_and_their_memory_follows_at_the_rate() {
     let app = App::new(["a", "b", "theirs"]);
     let [a, b, theirs] = &app.members;

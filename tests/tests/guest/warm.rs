@@ -56,7 +56,7 @@ fn a_chain_and_a_period_are_learnt_on_an_agent_and_calls_then_wait_for_no_page()
     daemon.stop();
 }
 
-#[test(WARMING, RECLAIM)]
+#[test(BUDGETS, RECLAIM)]
 fn a_request_brings_pages_runs_hooks_and_restores_a_window_and_is_undone_if_no_call_comes() {
     let (_swap, app) = (Zram::new(128), App::new(["a", "b"]));
     let daemon = Daemon::with_config(&config("shop/a", ON_REQUEST));
