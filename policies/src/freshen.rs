@@ -163,8 +163,15 @@ impl Policy for Freshen {
                 return out.wake_at(start);
             }
             self.plans.pop_first();
-            if now < latest && self.services.contains_key(&id) {
-                out.expect(id, (latest - now).min(LONGEST_WAIT));
+            let Some(service) = self.services.get(&id).filter(|_| now < latest) else { continue };
+            out.expect(id, (latest - now).min(LONGEST_WAIT));
+            // Once it is warm, its own call comes too late to warm those that follow it.
+            if service.period.range(2).is_some() {
+                for (sequel, score) in &service.sequels {
+                    let known = score.range(3).filter(|_| self.services.contains_key(sequel));
+                    let Some((_, most)) = known else { continue };
+                    out.expect(*sequel, (latest - now + most * 2).min(LONGEST_WAIT));
+                }
             }
         }
     }

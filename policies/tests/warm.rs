@@ -46,6 +46,18 @@ fn a_chain_that_starts_at_random_has_its_later_stages_warmed() {
 }
 
 #[test]
+fn a_periodic_chain_is_warmed_as_one_although_warming_its_head_shifts_the_rest() {
+    let mut bench = Bench::new::<Freshen>(Default::default());
+    let start = |count: u64| Time(0) + Span::secs(20 * count);
+    let delay = |count: u64| Span::millis(if count <= 4 { 1900 } else { 30 });
+    let first = bench.add((1..=20).map(start));
+    let second = bench.add((1..=20).map(|count| start(count) + delay(count)));
+    bench.run(Span::secs(401));
+    assert_eq!(counts(&bench, first), [16, 4, 0]);
+    assert!(counts(&bench, second)[0] >= 16, "{:?}", counts(&bench, second));
+}
+
+#[test]
 fn services_that_are_called_at_random_are_left_alone() {
     for mean in [1.0, 5.0, 60.0] {
         let mut bench = Bench::new::<Freshen>(Default::default());

@@ -95,7 +95,7 @@ fn memory_is_bound_to_a_node_only_while_that_has_room_for_all_that_it_may_take()
     assert_eq!(greedy.get("cpuset.mems"), "");
 
     outsider.set("cpuset.cpus", &node.to_string());
-    let mut filler = outsider.allocator("300");
+    let mut filler = outsider.allocator(["480", "300"][node]);
     assert!(filler.allocate().is_some());
     wait_until("it to be let go", || capped.get("cpuset.mems.effective") == "0-2");
     assert!(capped.allocator("30").allocate().is_some());

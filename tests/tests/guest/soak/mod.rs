@@ -58,7 +58,10 @@ fn soak(linked: bool) {
     let Soak { world, daemon, .. } = soak;
     daemon.stop();
     assert_eq!(world.settings(), originals);
-    assert_eq!(sh("dmesg | grep -E 'stall|runtime error|WARNING:|BUG:|Out of memory'").out, "");
+    // Before its commit 7e0ffb72de8a, Linux can warn there of stale state of its own, under any scheduler.
+    let complaints = "dmesg | grep -E 'stall|runtime error|WARNING:|BUG:|Out of memory' | \
+        grep -v 'WARNING: .* scx_dsq_insert_commit+'";
+    assert_eq!(sh(complaints).out, "");
     world.finish();
 }
 

@@ -198,11 +198,11 @@ mod tests {
     fn scattered_pages_bring_as_many_neighbours_into_the_cache_if_there_is_room() {
         let mut footprint = Footprint::default();
         footprint.rest(look(|_| false));
-        footprint.learn(look(|page| page % 100 == 0), MOST);
+        footprint.learn(look(|page| page.is_multiple_of(100)), MOST);
         for (room, cached) in [(1000, 20), (14, 12), (10, 10)] {
             let errand = footprint.plan(&look(|_| false), Bytes(room * page_size())).remove(0);
             assert_eq!(errand.cached.len(), cached);
-            assert!(errand.mapped.iter().all(|it| it / page_size() % 100 == 0));
+            assert!(errand.mapped.iter().all(|it| (it / page_size()).is_multiple_of(100)));
         }
     }
 
