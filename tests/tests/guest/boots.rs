@@ -49,18 +49,18 @@ boots! {
     /// For what users get from the kernel's own scheduler.
     MANNERS: [("6.18", MAIN), ("6.12-ext", "lts"), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
     /// For classes by rule, which read the kernel's tasks, sockets and registers.
-    RULES: [("6.18", MAIN), ("6.12-ext", "lts"), ("6.18-arm64", "arm64"), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
+    RULES: [("6.18", "details"), ("6.12-ext", "lts"), ("6.18-arm64", "arm64"), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
     /// For the watch on waits, which reads the kernel's runqueues.
     WATCH: [("6.18", MAIN), ("6.12", "kernels"), ("6.18-arm64", "arm64"), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
     /// For the commands that are built on it.
-    BLAME: [("6.18", MAIN)], [EXACT, QUICK];
+    BLAME: [("6.18", "details")], [EXACT, QUICK];
     TRIALS: [("6.18", "trials")], [COUNTED, QUICK];
     /// For limits.
     BUDGETS: [("6.18", MAIN)], [EXACT, QUICK];
     /// For shaping and wake-ups.
     DEVICES: [("6.18", "devices")], [EXACT, QUICK];
     /// For whose a packet is, which is read from the kernel's sockets.
-    SENDERS: [("6.18", MAIN), ("6.12", "kernels"), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
+    SENDERS: [("6.18", "details"), ("6.12", "kernels"), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
     /// For servers that share a port.
     STEERING: [("6.18", MAIN)], [EXACT, QUICK];
     /// For the main job of that, which reads the kernel's sockets.
@@ -82,11 +82,11 @@ boots! {
     /// For what a disk gives over many seconds.
     DISKS: [("6.18", "disks")], [EXACT, QUICK];
     /// With a second node that has no CPU.
-    TIERED: [("6.18", MAIN)], [EXACT, QUICK, SMALL_NODE];
+    TIERED: [("6.18", "details")], [EXACT, QUICK, SMALL_NODE];
     /// For the kernel's own reclaim.
     RECLAIM: [("6.18", "kernels"), ("6.12", "kernels"), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
     /// For whom a budget kills.
-    KILLS: [("6.18", MAIN), ("6.12", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
+    KILLS: [("6.18", "details"), ("6.12", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
     /// With Node, a JVM and a Go program.
     RUNTIMES: [("6.18", "runtimes")], [COUNTED, QUICK, "--servers --cpus 4"], "runtimes";
     /// Two nodes with a CPU each, and a third with none.
@@ -94,7 +94,7 @@ boots! {
     /// As TIERED, for each subsystem's main job.
     KERNELS: [("6.18", MAIN), ("6.18-arm64", "arm64"), ("6.12", "kernels"), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK, SMALL_NODE];
     /// For what the kernels do differently with cgroups.
-    CGROUPS: [("6.18", MAIN), ("6.12-ext", "lts"), ("6.16", "kernels"), ("newest", "kernels")], [COUNTED, QUICK, "--cpus 2"];
+    CGROUPS: [("6.18", "details"), ("6.12-ext", "lts"), ("6.16", "kernels"), ("newest", "kernels")], [COUNTED, QUICK, "--cpus 2"];
     FOUR: [("6.18", MAIN)], [COUNTED, QUICK, "--cpus 4"];
     /// The same, as two cores.
     SIBLINGS: [("6.18", MAIN)], [COUNTED, QUICK, "--cpus 4,threads=2"];

@@ -3,6 +3,7 @@
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
+use rustix::process::Signal;
 use trimtab_tests::cards::{Card, export};
 use trimtab_tests::daemon::Daemon;
 use trimtab_tests::guest::{Process, sh, wait_until, write};
@@ -131,4 +132,26 @@ fn the_unit_may_confine_a_file_server() {
     let _mount = card.mount("shelf");
     assert_eq!(sh("cat /mnt/shelf/file").ok(), "served");
     sh("dpkg --purge trimtab && rm /run/trimtab/nic /etc/trimtab/trimtab.toml").ok();
+}
+
+#[test(CARDS)]
+fn a_mount_fails_and_does_not_hang_when_the_daemon_goes_silent_and_works_again_when_it_is_back() {
+    let card = Card::new("nic");
+    let config = card.config(&export("shelf", ""));
+    write("/srv/shelf/file", "served");
+    let (daemon, _agent) = (Daemon::with_config(&config), card.agent());
+    card.await_ready();
+    let mount = card.mount("shelf");
+    daemon.process.signal(Signal::STOP);
+    // 137 would say that it had to be killed.
+    assert_eq!(sh("timeout -s KILL 60 cat /mnt/shelf/file").code, Some(1));
+    drop(mount);
+    daemon.process.signal(Signal::CONT);
+    wait_until("the loss", || card.status()["last_loss"].is_string());
+    wait_until("a new session", || card.status()["connected"] == true);
+    card.await_ready();
+    let mount = card.mount("shelf");
+    assert_eq!(sh("cat /mnt/shelf/file").ok(), "served");
+    drop(mount);
+    daemon.stop();
 }

@@ -131,6 +131,26 @@ impl<D> Drop for Session<D> {
     }
 }
 
+/// Follows the count in a host's greeting, which grows at each of its looks.
+struct Pulse {
+    count: u64,
+    changed_at: Instant,
+    patience: Duration,
+}
+
+impl Pulse {
+    /// A host chooses its own pace, so it is given ten of its pauses, within these bounds.
+    const PATIENCE: (Duration, Duration) = (Duration::from_secs(10), Duration::from_secs(120));
+
+    fn has_stopped(&mut self, count: u64, now: Instant) -> bool {
+        if std::mem::replace(&mut self.count, count) != count {
+            let pause = now - std::mem::replace(&mut self.changed_at, now);
+            self.patience = (10 * pause).clamp(Self::PATIENCE.0, Self::PATIENCE.1);
+        }
+        now - self.changed_at > self.patience
+    }
+}
+
 /// Serves whichever host is at the other end, with a new desk for each session, until `stop` is set.
 pub fn attend<D: Desk>(
     bus: &Shared,
@@ -141,6 +161,8 @@ pub fn attend<D: Desk>(
         Hello { agent: nonce(), session: 0, futex: bus.doorbell() == Doorbell::Futex, count: 0 };
     let (mut session, mut accepted, mut stranger) = (None::<Session<D>>, false, None::<Line>);
     let (mut beat_at, mut busy_at, mut beats) = (Instant::now(), Instant::now(), 0);
+    let (mut pulse, mut abandoned) =
+        (Pulse { count: 0, changed_at: beat_at, patience: Pulse::PATIENCE.1 }, None);
     while !stop.load(Relaxed) {
         let now = Instant::now();
         if beat_at <= now {
@@ -153,7 +175,15 @@ pub fn attend<D: Desk>(
                 _ => ours.write(bus, AGENT_HELLO),
             }
             match Hello::read(bus, HOST_HELLO) {
-                Greeting::Hello(host) if host.agent != ours.agent => session = None,
+                // Ending the session resets its streams. A host that wakes up offers another.
+                Greeting::Hello(host) if pulse.has_stopped(host.count, now) => {
+                    abandoned = session.take().map(|it| it.id).or(abandoned);
+                }
+                Greeting::Hello(host)
+                    if host.agent != ours.agent || Some(host.session) == abandoned =>
+                {
+                    session = None;
+                }
                 Greeting::Hello(host)
                     if session.as_ref().is_none_or(|session| session.id != host.session) =>
                 {
