@@ -19,6 +19,10 @@ params! {
 }
 
 const KEPT: usize = 8;
+/// How often a period must have come true before it is trusted.
+const PERIOD_HITS: usize = 2;
+/// The same for a chain. Among many pairs of services, some follow each other twice by chance.
+const CHAIN_HITS: usize = 3;
 /// Of the calls before one, only the last so many can have led to it.
 const CAUSES: usize = 32;
 const MOST_SEQUELS: usize = 16;
@@ -114,13 +118,15 @@ impl Freshen {
             remember(&mut service.gaps, gap, KEPT);
         }
         let mut expected = Vec::new();
-        if let Some((period, (_, error))) = median(&service.gaps).zip(service.period.range(2)) {
+        if let Some((period, (_, error))) =
+            median(&service.gaps).zip(service.period.range(PERIOD_HITS))
+        {
             expected.push((id, period - error * 2, period + error * 2));
         }
         service.sequels.retain(|_, score| score.0.iter().take(3).any(Option::is_some));
         for (sequel, score) in &mut service.sequels {
-            // Among many pairs of services, some follow each other twice by chance.
-            let delays = score.range(3).map(|(least, most)| (*sequel, Span(least.0 / 2), most * 2));
+            let delays =
+                score.range(CHAIN_HITS).map(|(least, most)| (*sequel, Span(least.0 / 2), most * 2));
             expected.extend(delays);
             // It counts as wrong until it comes true.
             remember(&mut score.0, None, KEPT);
@@ -166,9 +172,10 @@ impl Policy for Freshen {
             let Some(service) = self.services.get(&id).filter(|_| now < latest) else { continue };
             out.expect(id, (latest - now).min(LONGEST_WAIT));
             // Once it is warm, its own call comes too late to warm those that follow it.
-            if service.period.range(2).is_some() {
+            if service.period.range(PERIOD_HITS).is_some() {
                 for (sequel, score) in &service.sequels {
-                    let known = score.range(3).filter(|_| self.services.contains_key(sequel));
+                    let known =
+                        score.range(CHAIN_HITS).filter(|_| self.services.contains_key(sequel));
                     let Some((_, most)) = known else { continue };
                     out.expect(*sequel, (latest - now + most * 2).min(LONGEST_WAIT));
                 }

@@ -111,7 +111,6 @@ struct Shared<M: Mechanism> {
 
 impl<M: Mechanism> Shared<M> {
     fn ring(&self) {
-        // It fails only when the counter is full, and then it is ringing already.
         bell::ring(&self.bell);
     }
 }

@@ -29,7 +29,6 @@ pub struct Signal {
 impl Signal {
     pub fn raise(&self) {
         if !self.stale.swap(true, SeqCst) {
-            // It fails only when the counter is full, and then it is ringing already.
             bell::ring(&self.bell);
         }
     }

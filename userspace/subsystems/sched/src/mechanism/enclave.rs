@@ -252,7 +252,7 @@ impl Enclave {
     /// Closes the present session and hands the enclave to another, or to none.
     pub(super) fn hand_over(&self, state: &mut State, owner: Option<Owner>) {
         let Some(mut old) = std::mem::replace(&mut state.owner, owner) else { return };
-        ring(&old.doorbell);
+        trimtab_machinery::bell::ring(&old.doorbell);
         if old.deciding.is_some() {
             self.demote(&mut old, true);
         }
@@ -311,8 +311,4 @@ impl Enclave {
     pub fn cpus(&self) -> &[Cpu] {
         &self.cpus
     }
-}
-
-pub(super) fn ring(doorbell: &OwnedFd) {
-    trimtab_machinery::bell::ring(doorbell);
 }

@@ -285,7 +285,10 @@ impl Scheduler {
             }
             self.follow_hooks();
             for enclave in &self.enclaves {
-                lock(&enclave.state).owner.iter().for_each(|owner| enclave::ring(&owner.doorbell));
+                lock(&enclave.state)
+                    .owner
+                    .iter()
+                    .for_each(|owner| trimtab_machinery::bell::ring(&owner.doorbell));
             }
         }
     }
