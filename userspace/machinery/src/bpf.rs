@@ -22,21 +22,32 @@ pub fn storage() -> &'static mut MaybeUninit<OpenObject> {
     Box::leak(Box::new(MaybeUninit::uninit()))
 }
 
+fn create(
+    kind: MapType,
+    name: &str,
+    [key, value, entries]: [u32; 3],
+    map_flags: u32,
+) -> libbpf_rs::Result<MapHandle> {
+    let sz = size_of::<libbpf_sys::bpf_map_create_opts>() as _;
+    let options = libbpf_sys::bpf_map_create_opts { sz, map_flags, ..Default::default() };
+    MapHandle::create(kind, Some(name), key, value, entries, &options)
+}
+
+/// Makes an array that belongs to no object.
+pub fn array<T>(name: &str, entries: u32, flags: u32) -> libbpf_rs::Result<MapHandle> {
+    create(MapType::Array, name, [4, size_of::<T>() as u32, entries], flags)
+}
+
+/// Makes a ring buffer that belongs to no object.
+pub fn ring(name: &str, bytes: u32) -> libbpf_rs::Result<MapHandle> {
+    create(MapType::RingBuf, name, [0, 0, bytes], 0)
+}
+
 /// The map of `bpf/include/held.h`, which two objects share and either may outlive the other.
 pub fn held_tasks() -> libbpf_rs::Result<BorrowedFd<'static>> {
     static MAP: OnceLock<MapHandle> = OnceLock::new();
     if MAP.get().is_none() {
-        let sz = size_of::<libbpf_sys::bpf_map_create_opts>() as _;
-        let (options, size) =
-            (libbpf_sys::bpf_map_create_opts { sz, ..Default::default() }, size_of::<tt_held>());
-        let _ = MAP.set(MapHandle::create(
-            MapType::Array,
-            Some("held_tasks"),
-            4,
-            size as u32,
-            TT_HELD_SLOTS,
-            &options,
-        )?);
+        let _ = MAP.set(array::<tt_held>("held_tasks", TT_HELD_SLOTS, 0)?);
     }
     Ok(MAP.wait().as_fd())
 }

@@ -37,6 +37,14 @@ impl Pattern {
             Self::level_matches(level, names.next()?).then_some(depth + 1)
         })
     }
+
+    /// Whether it may match a cgroup below the one at this path.
+    pub fn reaches_below(&self, path: &str) -> bool {
+        let mut levels = self.levels();
+        let mut names = path.split('/').filter(|name| !name.is_empty());
+        names.all(|name| levels.next().is_some_and(|level| Self::level_matches(level, name)))
+            && levels.next().is_some()
+    }
 }
 
 impl FromStr for Pattern {

@@ -101,7 +101,7 @@ fn decode(bytes: &[u8], began: Time, entries: &mut Vec<Entry>) -> Option<()> {
 
 fn control_of(cgroup: &Cgroup) -> Option<Control> {
     let is_idle = cgroup.read("cpu.idle").is_some_and(|idle| idle.trim() == "1");
-    let weight = if is_idle { 0 } else { cgroup.read("cpu.weight")?.trim().parse().ok()? };
+    let weight = if is_idle { 0 } else { cgroup.number("cpu.weight")? };
     let limit = cgroup.read("cpu.max").unwrap_or_default();
     let mut spans = limit.split_whitespace().map(|micros| micros.parse().ok().map(Span::micros));
     let (quota, period) = (spans.next().flatten(), spans.next().flatten());

@@ -41,10 +41,9 @@ fn memory_stall(cgroup: &Cgroup) -> f64 {
 /// The cgroup at or above it that has run into a limit on memory and is still near one.
 pub(crate) fn memory_bound(cgroup: &Cgroup) -> Option<Cgroup> {
     cgroup.lineage().into_iter().find(|it| {
-        let number = |file| it.read(file).and_then(|text| text.trim().parse::<u64>().ok());
         let (events, used) =
-            (it.read("memory.events").unwrap_or_default(), number("memory.current").unwrap_or(0));
-        let is_near = |file| number(file).is_some_and(|limit| used >= limit / 2);
+            (it.read("memory.events").unwrap_or_default(), it.memory().unwrap_or(0));
+        let is_near = |file| it.number::<u64>(file).is_some_and(|limit| used >= limit / 2);
         field(&events, "high") + field(&events, "max") > 0
             && (is_near("memory.high") || is_near("memory.max"))
     })

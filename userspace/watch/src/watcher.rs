@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use anyhow::{Context, Result};
 use libbpf_rs::skel::{OpenSkel, SkelBuilder};
-use libbpf_rs::{Link, MapCore, MapFlags, MapHandle, MapType, libbpf_sys};
+use libbpf_rs::{Link, MapCore, MapFlags, MapHandle, libbpf_sys};
 use serde::{Deserialize, Serialize};
 use trimtab_machinery::bpf::{self, Pins, Records};
 use trimtab_machinery::mapped::Mapped;
@@ -197,15 +197,9 @@ impl Watcher {
             self.skel.maps.watch_rings.delete(slot.as_bytes())?;
         }
         let Some(length) = length else { return Ok(()) };
-        let options = libbpf_sys::bpf_map_create_opts {
-            sz: size_of::<libbpf_sys::bpf_map_create_opts>() as _,
-            map_flags: libbpf_sys::BPF_F_MMAPABLE | libbpf_sys::BPF_F_INNER_MAP,
-            ..Default::default()
-        };
-        let (size, entries) = (size_of::<tt_moment>() as u32, (length * cpus) as u32);
-        let map =
-            MapHandle::create(MapType::Array, Some("watch_moments"), 4, size, entries, &options)
-                .context("cannot make the flight recorder's buffer")?;
+        let flags = libbpf_sys::BPF_F_MMAPABLE | libbpf_sys::BPF_F_INNER_MAP;
+        let map = bpf::array::<tt_moment>("watch_moments", (length * cpus) as u32, flags)
+            .context("cannot make the flight recorder's buffer")?;
         let (moments, waking) =
             (Mapped::new(&map)?, self.skel.progs.trimtab_watch_waking.attach()?);
         self.skel.maps.watch_rings.update(

@@ -8,6 +8,7 @@ mod watch;
 use std::fs;
 use std::os::unix::fs::{DirEntryExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 
 use trimtab_policy::{Cpus, Pattern, Span};
 
@@ -39,10 +40,29 @@ pub fn field(text: &str, key: &str) -> u64 {
     text.lines().find_map(value).unwrap_or(0)
 }
 
+/// Each node, with its bytes of one kind, from the text of `memory.numa_stat`.
+pub fn by_node(text: &str, kind: &str) -> impl Iterator<Item = (u32, u64)> {
+    let line = text.lines().find_map(|line| line.strip_prefix(kind)?.strip_prefix(' '));
+    line.unwrap_or_default().split(' ').filter_map(|word| {
+        let (node, bytes) = word.strip_prefix('N')?.split_once('=')?;
+        node.parse().ok().zip(bytes.parse().ok())
+    })
+}
+
 impl Cgroup {
     /// One of its files, or `None` if the file or the cgroup is gone.
     pub fn read(&self, file: &str) -> Option<String> {
         fs::read_to_string(self.folder.join(file)).ok()
+    }
+
+    /// One of its files, if that holds a number. `max` is none.
+    pub fn number<T: FromStr>(&self, file: &str) -> Option<T> {
+        self.read(file)?.trim().parse().ok()
+    }
+
+    /// Whether any process is in it or below it.
+    pub fn is_populated(&self) -> bool {
+        self.read("cgroup.events").is_some_and(|text| field(&text, "populated") > 0)
     }
 
     /// One of its files, for a journal.
@@ -69,6 +89,11 @@ impl Cgroup {
             .map(str::to_owned)
     }
 
+    /// On the root: the cgroup that a process or a thread is in.
+    pub fn home_of(&self, pid: u32) -> Option<Self> {
+        self.child(&Self::path_of(&pid.to_string())?)
+    }
+
     /// The CPU time that it and its descendants have had, in microseconds.
     pub fn usage_usec(&self) -> Option<u64> {
         Some(field(&self.read("cpu.stat")?, "usage_usec"))
@@ -76,15 +101,14 @@ impl Cgroup {
 
     /// The memory that it and its descendants have, in bytes.
     pub fn memory(&self) -> Option<u64> {
-        self.read("memory.current")?.trim().parse().ok()
+        self.number("memory.current")
     }
 
     /// How much more `current` may hold under these limits, its own and those above it.
     pub fn room_under(&self, limits: &[&str], current: &str) -> u64 {
         let own = |cgroup: &Self| {
-            let number = |file: &str| cgroup.read(file)?.trim().parse::<u64>().ok();
-            let limit = limits.iter().filter_map(|file| number(file)).min()?;
-            Some(limit.saturating_sub(number(current)?))
+            let limit: u64 = limits.iter().filter_map(|file| cgroup.number(file)).min()?;
+            Some(limit.saturating_sub(cgroup.number(current)?))
         };
         self.lineage().iter().filter_map(own).min().unwrap_or(u64::MAX)
     }

@@ -34,7 +34,7 @@ impl Paths {
     /// The thread is nearly always still where it was.
     fn find(&mut self, id: u64, thread: u32, root: &Cgroup) -> Option<String> {
         let is_it = |cgroup: &Cgroup| cgroup.id == id;
-        let present = Cgroup::path_of(&thread.to_string()).and_then(|path| root.child(&path));
+        let present = root.home_of(thread);
         let listed = || {
             let began = Some(now()).filter(|now| self.rested_at <= *now)?;
             let found = root.descendants().into_iter().find(is_it);

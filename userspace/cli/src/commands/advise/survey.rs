@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
 use serde::Serialize;
-use trimtab_machinery::cgroups::{Cgroup, field};
+use trimtab_machinery::cgroups::Cgroup;
 use trimtab_machinery::now;
 use trimtab_machinery::procfs::{self, Socket};
 use trimtab_policy::{Span, Time};
@@ -59,7 +59,7 @@ fn occupied(root: &Cgroup) -> Vec<Cgroup> {
     while let Some(cgroup) = pending.pop() {
         if cgroup.read("cgroup.procs").is_some_and(|list| !list.is_empty()) {
             found.push(cgroup);
-        } else if cgroup.read("cgroup.events").is_some_and(|it| field(&it, "populated") == 1) {
+        } else if cgroup.is_populated() {
             pending.extend(cgroup.children());
         }
     }
@@ -145,7 +145,6 @@ pub fn run(duration: Span, cpus: f64, stop: &AtomicBool) -> Result<(Span, Vec<Ev
         }
         let (tally, losses) =
             (watcher.cgroup(cgroup.id), losses::of(&watcher, &root, std::slice::from_ref(cgroup)));
-        let number = |it: &Cgroup, file| it.read(file)?.trim().parse::<u32>().ok();
         Some(Evidence {
             cgroup: format!("/{}", cgroup.path),
             ports,
@@ -157,8 +156,8 @@ pub fn run(duration: Span, cpus: f64, stop: &AtomicBool) -> Result<(Span, Vec<Ev
             wait_p99_ns: tally.waits.quantile(0.99).map(|it| it.0),
             throttled: losses.lost.quota > 0.0,
             demoted: cgroup.lineage().iter().any(|it| {
-                number(it, "cpu.idle") == Some(1)
-                    || number(it, "cpu.weight").is_some_and(|weight| weight <= 20)
+                it.number::<u32>("cpu.idle") == Some(1)
+                    || it.number::<u32>("cpu.weight").is_some_and(|weight| weight <= 20)
             }),
             waited_for: losses.waited_for,
         })

@@ -13,7 +13,7 @@ use super::roster::{App, Roster};
 use super::{Account, Limiter};
 use crate::abi::*;
 use trimtab_machinery::Result;
-use trimtab_machinery::cgroups::{Cgroup, field};
+use trimtab_machinery::cgroups::Cgroup;
 
 /// What a member with no `memory.high` starts with above its use.
 const FIRST_HEADROOM: Bytes = Bytes::mib(64);
@@ -100,10 +100,7 @@ impl Limiter {
             }
             self.enrol(id, app, counts[app])?;
             // Its first program may have started before BPF knew of it.
-            let is_populated = |it: &Member| {
-                it.cgroup.read("cgroup.events").is_some_and(|text| field(&text, "populated") > 0)
-            };
-            if let Some(now) = now.filter(|_| is_populated(&self.members[&id])) {
+            if let Some(now) = now.filter(|_| self.members[&id].cgroup.is_populated()) {
                 self.open_for(id, 0, now)?;
             }
             self.custody

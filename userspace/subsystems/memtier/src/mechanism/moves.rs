@@ -36,9 +36,8 @@ fn carry_out(
     mover: &mut Mover,
 ) -> io::Result<Vec<Outcome>> {
     // A pid can be used again, and a process can leave its cgroup, between a survey and a move.
-    let path =
-        Cgroup::path_of(&order.pid.to_string()).filter(|path| pattern.covers(path).is_some());
-    let cgroup = path.and_then(|path| root.child(&path)).ok_or(io::ErrorKind::NotFound)?;
+    let cgroup = root.home_of(order.pid).filter(|it| pattern.covers(&it.path).is_some());
+    let cgroup = cgroup.ok_or(io::ErrorKind::NotFound)?;
     let mut keep_to = |room: u64, kind: io::ErrorKind| {
         order.batches.truncate((room / batch) as usize);
         if order.batches.is_empty() { Err(io::Error::from(kind)) } else { Ok(()) }

@@ -6,7 +6,7 @@ use trimtab_memtier_pages::{Direction, Tier, page_size};
 use trimtab_policy::{CpuSet, Span, Time};
 
 use super::Target;
-use trimtab_machinery::cgroups::{Cgroup, field};
+use trimtab_machinery::cgroups::{Cgroup, by_node, field};
 
 /// One cgroup's running totals, or their growth.
 #[derive(Debug, Clone, Copy, Default)]
@@ -38,10 +38,6 @@ pub struct Reading {
     pub slow: u64,
     /// The node with CPUs on which it has most.
     pub home: u32,
-}
-
-pub fn number(cgroup: &Cgroup, file: &str) -> Option<u64> {
-    cgroup.read(file)?.trim().parse().ok()
 }
 
 /// What may go to a cgroup's swap or come from it, under its own limits and those above it. The
@@ -86,18 +82,16 @@ impl Holding {
             ..Self::default()
         };
         let Tier::Node(slow) = tier else {
-            holding.fast = number(cgroup, "memory.current").unwrap_or(0);
-            holding.slow = number(cgroup, "memory.swap.current")
+            holding.fast = cgroup.memory().unwrap_or(0);
+            holding.slow = cgroup
+                .number::<u64>("memory.swap.current")
                 .unwrap_or(0)
                 .saturating_sub(field(stat, "swapcached"));
             return holding;
         };
-        for line in cgroup.read("memory.numa_stat").unwrap_or_default().lines() {
-            let Some((kind @ ("anon" | "file"), rest)) = line.split_once(' ') else { continue };
-            for (node, bytes) in
-                rest.split(' ').filter_map(|word| word.strip_prefix('N')?.split_once('='))
-            {
-                let (node, bytes) = (node.parse().unwrap_or(u32::MAX), bytes.parse().unwrap_or(0));
+        let spread = cgroup.read("memory.numa_stat").unwrap_or_default();
+        for kind in ["anon", "file"] {
+            for (node, bytes) in by_node(&spread, kind) {
                 *holding.by_node.entry(node).or_default() += bytes;
                 if kind == "file" && node == slow {
                     holding.cache = holding.cache.saturating_sub(bytes);

@@ -12,7 +12,7 @@ use trimtab_policy::{Bytes, Span, Time};
 
 use super::Tierer;
 use super::moves::BURST;
-use super::reading::{Holding, Reading, headroom, number};
+use super::reading::{Holding, Reading, headroom};
 
 /// Scans miss a little of what is in use.
 const HOT_MARGIN: f64 = 1.08;
@@ -69,7 +69,7 @@ fn carry_out(
     let before = Holding::read(cgroup, tier);
     // The kernel passes over a cgroup's own protection when the request is made of that cgroup.
     let protected =
-        ["memory.min", "memory.low"].map(|file| number(cgroup, file).unwrap_or(u64::MAX));
+        ["memory.min", "memory.low"].map(|file| cgroup.number(file).unwrap_or(u64::MAX));
     let spare = before.fast.saturating_sub(floor.max(protected[0]).max(protected[1]));
     let cache = cache.min(spare);
     let anonymous =

@@ -110,8 +110,7 @@ impl Tierer {
             (pids.into_iter().filter_map(describe).collect(), self.root.clone());
         self.lease.scanner()?.submit(move |_| {
             let has_room = |pid: u32| {
-                let cgroup = Cgroup::path_of(&pid.to_string()).and_then(|path| root.child(&path));
-                cgroup.is_some_and(|it| headroom(&it, Direction::Demote) > page_size())
+                root.home_of(pid).is_some_and(|it| headroom(&it, Direction::Demote) > page_size())
             };
             let swapped = processes.into_iter().filter(|(pid, _, tier)| {
                 (*tier != Tier::Swap || has_room(*pid)) && flush_tlb(*pid, *tier).unwrap_or(false)

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use trimtab_machinery::cgroups::{Cgroup, field};
+use trimtab_machinery::cgroups::{Cgroup, by_node};
 use trimtab_machinery::journal::{Journal, is_gone, is_unset_cpuset};
 use trimtab_machinery::{Result, waited};
 use trimtab_policy::place::{Demand, Nodes};
-use trimtab_policy::{Bytes, Cpus, Span, Time};
+use trimtab_policy::{Bytes, Cpus, Pattern, Span, Time};
 
 use super::host::{Host, list, nodes};
 
@@ -46,15 +46,9 @@ pub struct Workload {
 /// By node. Page cache that nobody maps is left out, since it cannot be moved.
 fn mapped(numa_stat: &str) -> BTreeMap<u32, Bytes> {
     let mut found = BTreeMap::<u32, Bytes>::new();
-    let lines = numa_stat
-        .lines()
-        .filter_map(|it| it.strip_prefix("anon ").or(it.strip_prefix("file_mapped ")));
-    for (node, bytes) in
-        lines.flat_map(|it| it.split(' ')).filter_map(|it| it.strip_prefix('N')?.split_once('='))
-    {
-        if let (Ok(node), Ok(bytes @ 1..)) = (node.parse(), bytes.parse()) {
-            found.entry(node).or_default().0 += bytes;
-        }
+    let all = by_node(numa_stat, "anon").chain(by_node(numa_stat, "file_mapped"));
+    for (node, bytes) in all.filter(|it| it.1 > 0) {
+        found.entry(node).or_default().0 += bytes;
     }
     found
 }
@@ -99,7 +93,7 @@ impl Workload {
         let memory = mapped(&cgroup.read("memory.numa_stat").unwrap_or_default());
         self.demand.memory =
             memory.into_iter().filter(|it| host.nodes.contains_key(&it.0)).collect();
-        let held = cgroup.read("memory.max").and_then(|it| it.trim().parse().ok()).map(Bytes);
+        let held = cgroup.number("memory.max").map(Bytes);
         self.allowance = held.map(|most| most - self.local());
 
         let above = |file: &str| cgroup.read(&format!("../{file}"));
@@ -129,17 +123,10 @@ impl Workload {
         };
         is_theirs |=
             cgroup.descendants()[1..].iter().any(|it| FILES.iter().any(|file| has_own(it, file)));
-        let is_claimed = |it: &trimtab_policy::Pattern| {
-            let is_below = it
-                .levels()
-                .zip(cgroup.path.split('/'))
-                .all(|(level, name)| trimtab_policy::Pattern::level_matches(level, name));
-            it.covers(&cgroup.path).is_some() || is_below
-        };
+        let is_claimed =
+            |it: &Pattern| it.covers(&cgroup.path).is_some() || it.reaches_below(&cgroup.path);
         self.hindrance = match () {
-            () if field(&cgroup.read("cgroup.events").unwrap_or_default(), "populated") == 0 => {
-                Some(Hindrance::Empty)
-            }
+            () if !cgroup.is_populated() => Some(Hindrance::Empty),
             () if host.enclaves.iter().flat_map(|it| &it.cgroups.0).any(is_claimed) => {
                 Some(Hindrance::InEnclave)
             }

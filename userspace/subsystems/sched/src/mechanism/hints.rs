@@ -8,7 +8,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 
-use libbpf_rs::{MapCore, MapFlags, MapHandle, MapType, libbpf_sys};
+use libbpf_rs::{MapCore, MapFlags, MapHandle, libbpf_sys};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{
     SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg, sockopt::socket_peercred,
@@ -17,7 +17,7 @@ use rustix::process::{PidfdFlags, Uid, pidfd_open};
 use zerocopy::IntoBytes;
 
 use crate::abi::{TT_MAX_HINT_PAGES, tt_hint_page};
-use trimtab_machinery::{Doing, Result};
+use trimtab_machinery::{Doing, Result, bpf};
 
 const VERSION: u8 = 1;
 const PAGES_PER_USER: usize = 512;
@@ -90,20 +90,8 @@ impl HintPages {
             return Err("too many processes have one").doing("give out a page");
         }
         let process = pidfd_open(peer.pid, PidfdFlags::empty()).doing("follow the peer")?;
-        let options = libbpf_sys::bpf_map_create_opts {
-            sz: size_of::<libbpf_sys::bpf_map_create_opts>() as _,
-            map_flags: libbpf_sys::BPF_F_MMAPABLE,
-            ..Default::default()
-        };
-        let page = MapHandle::create(
-            MapType::Array,
-            Some("sched_hint_page"),
-            4,
-            size_of::<tt_hint_page>() as u32,
-            1,
-            &options,
-        )
-        .doing("make a page")?;
+        let page = bpf::array::<tt_hint_page>("sched_hint_page", 1, libbpf_sys::BPF_F_MMAPABLE)
+            .doing("make a page")?;
         let pid = peer.pid.as_raw_pid() as u32;
         self.0
             .update(

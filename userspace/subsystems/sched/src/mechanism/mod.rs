@@ -17,7 +17,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Condvar, Mutex};
 
-use libbpf_rs::{MapCore, MapFlags, MapHandle, MapType, RingBuffer, RingBufferBuilder, libbpf_sys};
+use libbpf_rs::{MapCore, MapFlags, MapHandle, RingBuffer, RingBufferBuilder};
 use rustix::event::epoll;
 use trimtab_policy::sched::Plan;
 use trimtab_policy::{CpuSet, Patterns, Span, Time};
@@ -36,7 +36,7 @@ pub use trimtab_machinery::Waits;
 use crate::abi::*;
 use trimtab_machinery::cgroups::{Cgroup, Watch};
 use trimtab_machinery::topology::Topology;
-use trimtab_machinery::{Doing, Result, cpufreq, lock};
+use trimtab_machinery::{Doing, Result, bpf, cpufreq, lock};
 
 /// The most enclaves, the top level among them.
 pub const MAX_ENCLAVES: usize = TT_MAX_ENCLAVES as usize;
@@ -184,19 +184,7 @@ impl Scheduler {
         let (heads, territories): (Vec<_>, Vec<_>) =
             parts.map(|part| (part.head, part.territory)).unzip();
         for index in self.rings.len() as u32..territories.len() as u32 {
-            let options = libbpf_sys::bpf_map_create_opts {
-                sz: size_of::<libbpf_sys::bpf_map_create_opts>() as _,
-                ..Default::default()
-            };
-            let ring = MapHandle::create(
-                MapType::RingBuf,
-                Some("sched_ring"),
-                0,
-                0,
-                TT_EVENT_RING_BYTES,
-                &options,
-            )
-            .doing("make an event ring")?;
+            let ring = bpf::ring("sched_ring", TT_EVENT_RING_BYTES).doing("make an event ring")?;
             kernel
                 .events
                 .update(index.as_bytes(), ring.as_fd().as_raw_fd().as_bytes(), MapFlags::ANY)

@@ -6,7 +6,7 @@ use std::path::Path;
 use super::Shaper;
 use super::admission::Flow;
 use super::io_max::IoMax;
-use super::members::{self, Member, reaches_into};
+use super::members::{self, Member};
 use super::place::{Disk, Place, interfaces_up};
 use super::resource::{Hardware, Resource, Stream};
 use crate::abi::TT_MAX_BINDINGS;
@@ -70,7 +70,7 @@ impl Shaper {
         let patterns: Vec<&Pattern> = resource.streams.iter().map(|it| &it.flow.cgroup).collect();
         let matches = self.cgroups.matching(patterns[index]);
         let is_whole = |it: &Cgroup| {
-            !it.path.is_empty() && !patterns.iter().any(|other| reaches_into(other, it))
+            !it.path.is_empty() && !patterns.iter().any(|other| other.reaches_below(&it.path))
         };
         let is_disk = matches!(resource.place, Place::Device(_));
         match matches {

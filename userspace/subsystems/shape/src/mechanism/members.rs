@@ -51,14 +51,6 @@ pub fn owner(patterns: &[&Pattern], path: &str) -> Option<usize> {
     Some(patterns.iter().enumerate().filter_map(rank).max()?.2.0)
 }
 
-/// Whether a pattern may match something below a cgroup.
-pub fn reaches_into(pattern: &Pattern, cgroup: &Cgroup) -> bool {
-    let mut levels = pattern.levels();
-    let mut names = cgroup.path.split('/').filter(|name| !name.is_empty());
-    names.all(|name| levels.next().is_some_and(|level| Pattern::level_matches(level, name)))
-        && levels.next().is_some()
-}
-
 /// The members of the flow at `index`, from its pattern's matches. `own` is Trimtab's cgroup.
 pub fn find(
     patterns: &[&Pattern],
@@ -69,7 +61,7 @@ pub fn find(
     let mut members = Vec::new();
     while let Some(cgroup) = pending.pop() {
         let is_parted =
-            |own| cgroup.holds(own) || patterns.iter().any(|it| reaches_into(it, &cgroup));
+            |own| cgroup.holds(own) || patterns.iter().any(|it| it.reaches_below(&cgroup.path));
         match owner(patterns, &cgroup.path) == Some(index) {
             true if own.is_some_and(is_parted) => pending.extend(cgroup.children()),
             true => members.push(cgroup),
