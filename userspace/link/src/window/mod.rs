@@ -13,17 +13,19 @@ mod mailbox;
 mod mapped;
 mod model;
 mod ring;
+mod session;
 mod spec;
 mod streams;
 
 pub use agent::{Desk, Farewell, Reply, attend};
 pub use bus::{Bus, Doorbell, Line, RawLine};
-pub use host::{Lost, Relay, Session, Standing, Traffic};
+pub use host::{Relay, Standing};
 pub use layout::{CHANNELS, REGION_BYTES, VERSION};
 pub use mailbox::{Inbox, Outbox};
 pub use mapped::Mapped;
 pub use model::Model;
 pub use ring::{Consumer, Garbled, Producer, Reservation, Ring};
+pub use session::{Lost, Session, Traffic};
 pub use spec::Spec;
 pub use streams::{MAX_STREAMS, Plug, Porter, Pump, Streams, Tally};
 

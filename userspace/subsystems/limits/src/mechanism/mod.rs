@@ -2,6 +2,7 @@
 //! `memory.high` within its budget.
 
 mod ancestors;
+mod budgets;
 mod crawl;
 mod enforce;
 mod files;
