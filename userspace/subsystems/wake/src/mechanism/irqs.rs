@@ -21,6 +21,8 @@ pub struct Interrupt {
     pub steered: Option<(CpuId, Time)>,
     /// Why it is not ours to move.
     pub obstacle: Option<Refusal>,
+    /// BPF had no room for it.
+    pub is_left_out: bool,
 }
 
 fn affinity(irq: Irq) -> Setting {
@@ -61,7 +63,7 @@ impl Waker {
         self.irqs.entry(irq).or_insert_with(new)
     }
 
-    fn publish_irq(&self, irq: Irq) {
+    fn publish_irq(&mut self, irq: Irq) {
         let shown = self.irqs.get(&irq).filter(|it| it.named || it.steered.is_some());
         let steering = shown.map(|it| tt_steering {
             named: it.named.into(),
@@ -69,7 +71,8 @@ impl Waker {
             cpu: it.steered.map_or(0, |(cpu, _)| cpu.0),
             pad: 0,
         });
-        self.kernel.set_irq(irq.0, steering);
+        let fits = self.kernel.set_irq(irq.0, steering);
+        self.irqs.entry(irq).and_modify(|it| it.is_left_out = !fits);
     }
 
     /// Finds the interrupts that the config names, and forgets any whose number has changed hands.
@@ -78,6 +81,7 @@ impl Waker {
         for irq in named.union(&known) {
             if self.irqs.get(irq).is_some_and(|it| it.name != name_of(*irq)) {
                 self.irqs.remove(irq);
+                self.kernel.forget_polls(irq.0);
                 self.custody
                     .journal
                     .iter_mut()

@@ -56,6 +56,8 @@ pub struct Kernel {
     pub plan: Mapped<tt_wake_plan>,
     pub cpus: Mapped<tt_wake_cpu>,
     rules: BTreeMap<u64, u32>,
+    /// [`Self::is_polled`] can tell.
+    pub sees_polls: bool,
 }
 
 /// Loads and attaches these hooks, with these maps in place of new ones.
@@ -83,10 +85,9 @@ impl Kernel {
     }
 
     fn try_load() -> anyhow::Result<Self> {
-        let (mut skel, links) = hooks::with_those_present(&[NAPI_HOOK], |more| {
+        let ((mut skel, links), missing) = hooks::with_those_present(&[NAPI_HOOK], |more| {
             load(&[&HOOKS[..], more].concat(), &[])
-        })?
-        .0;
+        })?;
         let maps = &mut skel.maps;
         Ok(Self {
             _links: links,
@@ -105,6 +106,7 @@ impl Kernel {
                 ],
             ),
             rules: BTreeMap::new(),
+            sees_polls: missing.is_empty(),
             skel,
         })
     }
@@ -156,6 +158,11 @@ impl Kernel {
             .is_ok_and(|it| it.is_some())
     }
 
+    /// For a number that has changed hands.
+    pub fn forget_polls(&self, irq: u32) {
+        let _ = self.skel.maps.wake_polled.delete(irq.as_bytes());
+    }
+
     /// Says whether there was room.
     pub fn set_irq(&self, irq: u32, steering: Option<tt_steering>) -> bool {
         let map = &self.skel.maps.wake_irqs;
@@ -163,7 +170,10 @@ impl Kernel {
             Some(steering) => {
                 map.update(irq.as_bytes(), steering.as_bytes(), MapFlags::ANY).is_ok()
             }
-            None => map.delete(irq.as_bytes()).is_ok(),
+            None => {
+                let _ = map.delete(irq.as_bytes());
+                true
+            }
         }
     }
 }

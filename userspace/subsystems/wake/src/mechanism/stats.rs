@@ -139,6 +139,14 @@ impl Waker {
         if self.unruled > 0 {
             warnings.push(format!("{} cgroups are past the limit, and not favoured", self.unruled));
         }
+        if let count @ 1.. = self.irqs.values().filter(|it| it.is_left_out).count() {
+            warnings.push(format!(
+                "{count} interrupts are past the limit of {TT_MAX_IRQS}, and not followed"
+            ));
+        }
+        if !self.kernel.sees_polls {
+            warnings.push("this kernel lacks a hook, so an interrupt that a network device shares may be moved".into());
+        }
         let describe = |(irq, it): (&Irq, &super::irqs::Interrupt)| IrqStats {
             irq: irq.0,
             name: it.name.clone(),
