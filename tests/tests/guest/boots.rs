@@ -73,6 +73,8 @@ boots! {
     PLACING: [("6.18", "topology"), ("6.12", "kernels"), ("newest", "kernels")], [COUNTED, QUICK, THREE_NODES];
     /// For the main job of that.
     APART: [("6.18", MAIN), ("6.12", "kernels"), ("newest", "kernels")], [COUNTED, QUICK, THREE_NODES];
+    /// For more of a thing than its limit.
+    CROWDED: [("6.18", "details")], [COUNTED, QUICK, THREE_NODES];
     /// With a stock gRPC client.
     GRPC: [("6.18", "runtimes")], [EXACT, QUICK, "--servers"];
     /// For how flows share what is spare.

@@ -217,3 +217,18 @@ fn replicas_follow_a_cpuset_and_each_has_its_pages_on_its_node() {
     write("/sys/fs/cgroup/cgroup.procs", "0");
     outcome.unwrap();
 }
+
+#[test(CROWDED)]
+fn workloads_past_the_limit_fail_the_status_and_the_others_are_still_placed() {
+    let app = App::new(["a"]);
+    let _store = store(&app.members[0], "5");
+    let crowd = Cgroup::new("crowd");
+    let folders: Vec<_> = (0..4098).map(|index| format!("{}/{index}", crowd.folder)).collect();
+    folders.iter().for_each(|folder| std::fs::create_dir(folder).unwrap());
+    let daemon = Daemon::with_config(&(config("crowd/*", "") + &config("shop/*", "")));
+    sh("trimtab status").refused("3 cgroups are left out, since there can be at most 4096");
+    app.members[0].await_gathered();
+    folders.iter().for_each(|folder| std::fs::remove_dir(folder).unwrap());
+    wait_until("the status to pass", || sh("trimtab status").code == Some(0));
+    daemon.stop();
+}

@@ -67,6 +67,15 @@ fn quotas_hold_without_the_schedulers_hooks() {
 }
 
 #[test(HOOKLESS)]
+fn wake_says_when_it_cannot_tell_which_interrupts_a_network_device_shares() {
+    for (names, warnings) in [(&[][..], 0), (&["napi_schedule_prep"], 1)] {
+        let daemon = without(names, "[wake]");
+        assert_eq!(sh("trimtab status").ok().matches("a network device shares").count(), warnings);
+        daemon.stop();
+    }
+}
+
+#[test(HOOKLESS)]
 fn wake_takes_kprobes_for_modules_that_have_no_btf() {
     // With its signature's marker changed too, the kernel takes each as unsigned.
     sh(r#"set -e

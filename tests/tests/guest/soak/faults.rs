@@ -4,8 +4,9 @@ use rand::Rng;
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rustix::process::Signal;
+use serde_json::{Value, json};
 use trimtab_tests::cgroup::Cgroup;
-use trimtab_tests::daemon::Daemon;
+use trimtab_tests::daemon::{Daemon, request};
 use trimtab_tests::guest::{Process, Ran, sh, wait_for, wait_until, write};
 use trimtab_tests::limits::blank_file;
 use trimtab_tests::offload::{agent, await_engines, status};
@@ -26,7 +27,7 @@ pub struct Soak {
 
 type Fault = fn(&mut Soak);
 
-pub const FAULTS: [(&str, Fault); 14] = [
+pub const FAULTS: [(&str, Fault); 15] = [
     ("swaps", Soak::swap),
     ("swaps", Soak::swap),
     ("a reload", Soak::reload),
@@ -40,6 +41,7 @@ pub const FAULTS: [(&str, Fault); 14] = [
     ("completions", Soak::complete),
     ("a cold service is drained, warmed and called", Soak::call),
     ("a workload grows", Soak::grow),
+    ("a cluster lends a budget, and goes silent", Soak::lend),
     ("the card dies with a mount and calls", Soak::harm_card),
 ];
 
@@ -168,8 +170,7 @@ impl Soak {
         let jobs: Vec<_> = jobs.collect();
         jobs.iter().for_each(|(job, _)| job.await_cpu_time(0.002));
         for subsystem in ["warm", "place"] {
-            let has_them =
-                |it: &serde_json::Value| it.is_null() || it.to_string().contains("job 1");
+            let has_them = |it: &Value| it.is_null() || it.to_string().contains("job 1");
             wait_until("it to follow the jobs", || has_them(&status()[subsystem]));
         }
     }
@@ -204,6 +205,22 @@ impl Soak {
         let threads = db.spin("--threads 3 --nap-us 2000");
         threads.await_cpu_time(0.5);
         wait_until("it to be placed", || !db.get("cpuset.cpus").is_empty());
+    }
+
+    fn lend(&mut self) {
+        self.calm();
+        let pod = Cgroup::new("pod");
+        let _task = pod.spin("--burst-us 1000");
+        let share = json!({ "name": "shop/pod", "members": [{ "cgroups": ["pod"] }], "cpu": "300m", "cpu_floor": "100m" });
+        let lend = |apps: Value, span: &str| {
+            request(&json!({ "request": "lease", "apps": apps, "valid_for": span })).unwrap()
+        };
+        lend(json!([share]), "1h");
+        wait_until("its share", || (0.15..=0.3).contains(&pod.cpu_limit()));
+        lend(json!([share]), "1s");
+        wait_until("its floor", || pod.cpu_limit() <= 0.1);
+        lend(json!([]), "0s");
+        wait_until("its own limit", || pod.get("cpu.max").starts_with("max"));
     }
 
     fn harm_card(&mut self) {

@@ -62,3 +62,22 @@ fn a_cgroup_that_cannot_be_a_backend_is_named_with_the_cause() {
     sh("trimtab drain web/twice").refused("only observes");
     watcher.stop();
 }
+
+#[test(CROWDED)]
+fn a_backend_past_the_limit_is_named_and_takes_the_first_place_that_frees() {
+    let _parent = Cgroup::new("web");
+    let start = |index: u32| {
+        let cgroup = Cgroup::new(&format!("web/{index}"));
+        (cgroup.memcached(&format!("127.0.0.1:{}", 9000 + index)), cgroup)
+    };
+    let mut servers: Vec<_> = (0..64).map(start).collect();
+    let daemon = Daemon::with_config(&config(ADDRESS, ""));
+    await_backends(64);
+    let _last = start(64);
+    let refusal = "web/64 is left out, since a service has at most 64 backends";
+    wait_until("the refusal", || status()["notes"].to_string().contains(refusal));
+    visit(ADDRESS).unwrap();
+    servers.pop();
+    wait_until("its turn", || status()["backends"].to_string().contains("web/64"));
+    daemon.stop();
+}

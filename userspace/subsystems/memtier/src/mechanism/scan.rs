@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use trimtab_machinery::cgroups::Cgroup;
 use trimtab_memtier_pages::damon::{REGIONS, TARGETS, Watch};
 use trimtab_memtier_pages::{Direction, Tier, flush_tlb, page_size};
 use trimtab_policy::memtier::{Batches, Event, Pace};
