@@ -11,7 +11,6 @@ mod changes;
 mod config;
 mod desk;
 pub mod doctor;
-mod heap;
 mod link_config;
 mod link_status;
 mod lock;
@@ -58,7 +57,7 @@ pub struct Daemon {
 impl Daemon {
     /// Returns with every subsystem running.
     pub fn start(source: Source, mode: Mode, catalogue: Catalogue) -> Result<Self> {
-        heap::stay_small();
+        trimtab_machinery::heap::stay_small();
         trimtab_machinery::raise_descriptor_limit();
         let (desk, jobs) = Desk::<State>::new()?;
         let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM, SIGHUP])?;

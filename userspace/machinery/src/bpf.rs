@@ -1,26 +1,16 @@
 //! What every subsystem does with its BPF object: opening, calling, pinning.
 
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::{fs, io, path::Path};
 
 use libbpf_rs::query::{ProgInfoIter, ProgInfoQueryOptions, ProgramInfo};
-use libbpf_rs::{
-    MapCore, MapHandle, MapMut, MapType, OpenObject, PrintLevel, RingBuffer, RingBufferBuilder,
-    libbpf_sys,
-};
+use libbpf_rs::{MapCore, MapHandle, MapMut, MapType, RingBuffer, RingBufferBuilder, libbpf_sys};
 use trimtab_policy::sched::wire::abi::{TT_HELD_SLOTS, tt_held};
 use zerocopy::{FromBytes, IntoBytes};
 
+pub use crate::skeleton::{Loaded, storage};
 use crate::{PIN_DIR, lock};
-
-/// The word that a skeleton borrows for as long as it lives, which is never freed. libbpf's
-/// warnings go to the log.
-pub fn storage() -> &'static mut MaybeUninit<OpenObject> {
-    libbpf_rs::set_print(Some((PrintLevel::Warn, |_, line| tracing::warn!("{}", line.trim_end()))));
-    Box::leak(Box::new(MaybeUninit::uninit()))
-}
 
 fn create(
     kind: MapType,

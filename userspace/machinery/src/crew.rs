@@ -55,9 +55,12 @@ pub fn spawn<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<JoinHandle<T>> {
     let crew = CURRENT.with_borrow(Clone::clone);
-    std::thread::Builder::new().name(name.to_owned()).spawn(move || match crew {
-        Some(crew) => crew.enter(work).unwrap_or_else(|panic| resume_unwind(panic)),
-        None => work(),
+    std::thread::Builder::new().name(name.to_owned()).spawn(move || {
+        crate::heap::start_afresh();
+        match crew {
+            Some(crew) => crew.enter(work).unwrap_or_else(|panic| resume_unwind(panic)),
+            None => work(),
+        }
     })
 }
 

@@ -59,7 +59,7 @@ struct Rings {
 
 /// It watches until it is dropped.
 pub struct Watcher {
-    skel: WatchSkel<'static>,
+    skel: bpf::Loaded<WatchSkel<'static>>,
     _link: Link,
     pins: Option<Pins>,
     alarms: Records<tt_alarm>,
@@ -81,7 +81,14 @@ impl Watcher {
             let skel = open.load()?;
             let (link, alarms) =
                 (skel.progs.trimtab_watch.attach()?, Records::new(&skel.maps.watch_alarms)?);
-            Ok(Self { skel, _link: link, pins: None, alarms, rings: None, since: now() })
+            Ok(Self {
+                skel: skel.into(),
+                _link: link,
+                pins: None,
+                alarms,
+                rings: None,
+                since: now(),
+            })
         };
         load().context(
             "cannot watch waits, which needs CONFIG_SCHED_INFO and CONFIG_FAIR_GROUP_SCHED",

@@ -51,7 +51,7 @@ const HOOKS: [[&str; 3]; 7] = [
     ],
 ];
 
-fn load_with(hooks: &[&str]) -> libbpf_rs::Result<(LimitsSkel<'static>, Vec<Link>)> {
+fn load_with(hooks: &[&str]) -> libbpf_rs::Result<(bpf::Loaded<LimitsSkel<'static>>, Vec<Link>)> {
     let mut skel = LimitsSkelBuilder::default().open(bpf::storage())?;
     let constants = skel.maps.rodata_data.as_deref_mut().expect("the program has constants");
     constants.page_shift = rustix::param::page_size().ilog2();
@@ -62,7 +62,7 @@ fn load_with(hooks: &[&str]) -> libbpf_rs::Result<(LimitsSkel<'static>, Vec<Link
     let skel = skel.load()?;
     let programs = skel.object().progs_mut().filter(|program| is_in(program.name(), hooks));
     let links = programs.map(|program| program.attach()).collect::<libbpf_rs::Result<_>>()?;
-    Ok((skel, links))
+    Ok((skel.into(), links))
 }
 
 pub struct Kernel {
@@ -71,7 +71,7 @@ pub struct Kernel {
     _feed: Feed,
     reports: Records<tt_report>,
     grants: Mapped<tt_grant>,
-    skel: LimitsSkel<'static>,
+    skel: bpf::Loaded<LimitsSkel<'static>>,
     vacant: Vec<u32>,
     slots: u32,
     sampled: u32,

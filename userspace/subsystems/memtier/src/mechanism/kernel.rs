@@ -20,7 +20,7 @@ mod skeleton {
 pub struct Kernel {
     _link: Link,
     _pins: Pins,
-    _skel: MemtierSkel<'static>,
+    _skel: bpf::Loaded<MemtierSkel<'static>>,
     samples: Records<tt_sample>,
     round: Mapped<tt_round>,
     plans: Mapped<tt_segment>,
@@ -41,7 +41,7 @@ impl Kernel {
             vacant: (0..TT_MAX_SEGMENTS as usize).rev().collect(),
             _link: skel.progs.trimtab_access.attach()?,
             _pins: Pins::new("memtier", [&mut skel.maps.memtier_plans]),
-            _skel: skel,
+            _skel: skel.into(),
         })
     }
 

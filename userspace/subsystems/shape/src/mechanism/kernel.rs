@@ -31,7 +31,7 @@ pub struct Kernel {
     disk_hooks: Vec<Link>,
     network_hooks: Vec<Link>,
     _pins: Pins,
-    skel: ShapeSkel<'static>,
+    skel: bpf::Loaded<ShapeSkel<'static>>,
     reports: Records<tt_traffic>,
     flows: Mapped<tt_flow>,
     pub tails: Mapped<tt_tail>,
@@ -41,10 +41,10 @@ pub struct Kernel {
     pub knows_senders: bool,
 }
 
-fn load_with(hooks: &[&str]) -> libbpf_rs::Result<ShapeSkel<'static>> {
+fn load_with(hooks: &[&str]) -> libbpf_rs::Result<bpf::Loaded<ShapeSkel<'static>>> {
     let mut open = ShapeSkelBuilder::default().open(bpf::storage())?;
     open.progs.trimtab_send.set_autoload(hooks.contains(&SEND_HOOK));
-    open.load()
+    open.load().map(Into::into)
 }
 
 impl Kernel {

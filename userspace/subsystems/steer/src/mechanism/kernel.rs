@@ -22,7 +22,7 @@ mod skeleton {
 pub struct Kernel {
     _links: Vec<Link>,
     _pins: Pins,
-    skel: SteerSkel<'static>,
+    skel: bpf::Loaded<SteerSkel<'static>>,
     pub services: Mapped<tt_service>,
     pub backends: Mapped<tt_backend>,
     pub listeners: Mapped<tt_listener>,
@@ -66,7 +66,7 @@ impl Kernel {
                     &mut maps.steer_listeners,
                 ],
             ),
-            skel,
+            skel: skel.into(),
         })
     }
 

@@ -51,7 +51,7 @@ pub struct Kernel {
     _links: Vec<Link>,
     _pins: Pins,
     _feed: Feed,
-    skel: WakeSkel<'static>,
+    skel: bpf::Loaded<WakeSkel<'static>>,
     reports: Records<tt_activity>,
     pub plan: Mapped<tt_wake_plan>,
     pub cpus: Mapped<tt_wake_cpu>,
@@ -61,7 +61,10 @@ pub struct Kernel {
 }
 
 /// Loads and attaches these hooks, with these maps in place of new ones.
-fn load(hooks: &[&str], maps: &[MapHandle]) -> anyhow::Result<(WakeSkel<'static>, Vec<Link>)> {
+fn load(
+    hooks: &[&str],
+    maps: &[MapHandle],
+) -> anyhow::Result<(bpf::Loaded<WakeSkel<'static>>, Vec<Link>)> {
     let mut skel = WakeSkelBuilder::default().open(bpf::storage())?;
     for mut program in skel.open_object_mut().progs_mut() {
         let wanted = hooks.iter().any(|hook| program.name() == *hook);
@@ -76,7 +79,7 @@ fn load(hooks: &[&str], maps: &[MapHandle]) -> anyhow::Result<(WakeSkel<'static>
     let object = libbpf_rs::skel::Skel::object(&skel);
     let programs = hooks.iter().flat_map(|hook| object.progs_mut().find(|p| p.name() == *hook));
     let links = programs.map(|program| program.attach()).collect::<libbpf_rs::Result<_>>()?;
-    Ok((skel, links))
+    Ok((skel.into(), links))
 }
 
 impl Kernel {

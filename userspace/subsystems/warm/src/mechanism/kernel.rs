@@ -24,7 +24,7 @@ pub struct Kernel {
     _pins: Pins,
     pub calls: Records<tt_call>,
     pub targets: Mapped<tt_target>,
-    skel: WarmSkel<'static>,
+    skel: bpf::Loaded<WarmSkel<'static>>,
 }
 
 impl Kernel {
@@ -39,7 +39,7 @@ impl Kernel {
             calls: Records::new(&maps.warm_calls)?,
             targets: Mapped::new(&maps.warm_targets)?,
             _pins: Pins::new("warm", [&mut maps.warm_targets, &mut maps.warm_windows]),
-            skel,
+            skel: skel.into(),
         })
     }
 
