@@ -35,7 +35,8 @@ fn the_self_test_reports_on_the_host_without_naming_it() {
     assert_eq!(report["host"]["frequency_drivers"][0], "acpi-cpufreq");
     for subsystem in report["subsystems"].as_array().unwrap() {
         let programs = subsystem["programs"].as_array().unwrap();
-        assert!(subsystem["error"].is_null() && !programs.is_empty(), "{subsystem}");
+        assert!(subsystem["error"].is_null(), "{subsystem}");
+        assert_eq!(programs.is_empty(), subsystem["subsystem"] == "place", "{subsystem}");
         assert!(programs.iter().all(|program| program["verified"].as_u64() > Some(0)));
     }
     let results = report["comparison"]["results"].as_array().unwrap();
