@@ -45,6 +45,11 @@ impl Footprint {
         }
     }
 
+    /// Stacks, and what the allocator has free.
+    fn kept_kib(self) -> usize {
+        self.memory_kib.saturating_sub(self.heap_kib)
+    }
+
     /// Of two looks, since the daemon may have been in the middle of something.
     pub fn least(daemon: &Daemon) -> Self {
         let looks = [Self::of(daemon), Self::of(daemon)];
@@ -55,7 +60,7 @@ impl Footprint {
     pub fn await_within(daemon: &Daemon, early: Self) -> Self {
         wait_for("the footprint to be what it was", || {
             let now = Self::of(daemon);
-            let is_within = now.memory_kib <= early.memory_kib * 3 / 2
+            let is_within = now.kept_kib() <= early.kept_kib() + 512
                 && now.heap_kib <= early.heap_kib + 256
                 && now.descriptors <= early.descriptors
                 && now.threads <= early.threads
