@@ -66,9 +66,6 @@ impl Leader<'_> {
     /// Each write names the version that it is based on, so it fails if anyone has written since.
     fn writes(&self) -> Vec<Write> {
         let (leases, term) = (self.view.leases(), self.term);
-        let with = |lease: &BudgetLease, spec: BudgetLeaseSpec| {
-            Write::Replace(BudgetLease { spec, ..lease.clone() })
-        };
         // An earlier leader's write, or an unanswered one of ours, may be on its way. Any change to
         // the lease shuts it out, and until then nothing is given.
         let fences = leases
@@ -86,7 +83,7 @@ impl Leader<'_> {
         let mut writes: Vec<Write> = fences.collect();
         if writes.is_empty() {
             let revoke = |(node, seen): (&String, &plan::Seen<'_>)| {
-                Some(with(seen.lease, plan::revocation(seen, &self.roster, node)?))
+                Some(Write::Replace(seen.with(plan::revocation(seen, &self.roster, node)?)))
             };
             writes.extend(leases.iter().filter_map(revoke));
         }
@@ -124,7 +121,7 @@ impl Leader<'_> {
             if spec.shares.is_empty() && spec.classes.is_empty() {
                 writes.push(Write::Delete(seen.lease.clone()));
             } else if plan::differs(&spec, seen) {
-                writes.push(with(seen.lease, spec));
+                writes.push(Write::Replace(seen.with(spec)));
             }
         }
         writes

@@ -2,11 +2,18 @@
 
 use std::collections::BTreeMap;
 
+use kube::ResourceExt;
+use serde_json::json;
+
 use super::divide::{Claim, divide};
 use super::roster::{LEAST, Members, Roster};
 use crate::api::{
     Bounds, BudgetLease, BudgetLeaseSpec, Each, Grant, RESOURCES, Report, Resource, Share,
 };
+
+/// An annotation of a lease: by budget, a higher CPU floor of an earlier spec, which the node may still
+/// have until it reports on this one.
+const EARLIER_FLOORS: &str = "trimtab.dev/earlier-floors";
 
 /// A node's lease as the controller has seen it.
 pub struct Seen<'a> {
@@ -20,22 +27,52 @@ impl Seen<'_> {
         self.lease.status.as_ref()?.reports.get(budget).copied()
     }
 
+    fn has_answered(&self) -> bool {
+        let observed = self.lease.status.as_ref().map(|status| status.observed_generation);
+        observed.is_some() && observed == self.lease.metadata.generation
+    }
+
+    /// The most CPU that the node would keep if its lease ran out now.
+    fn floor(&self, budget: &str) -> u64 {
+        let noted = self.lease.annotations().get(EARLIER_FLOORS).filter(|_| !self.has_answered());
+        let earlier = noted.and_then(|text| {
+            serde_json::from_str::<BTreeMap<String, u64>>(text).ok()?.remove(budget)
+        });
+        cpu_floor(&self.lease.spec, budget).max(earlier.unwrap_or(0))
+    }
+
+    /// The lease with a new spec, of which the node may never hear.
+    pub fn with(&self, spec: BudgetLeaseSpec) -> BudgetLease {
+        let floors = spec.shares.keys().map(|budget| (budget, self.floor(budget)));
+        let earlier: BTreeMap<_, _> =
+            floors.filter(|(budget, floor)| *floor > cpu_floor(&spec, budget)).collect();
+        let mut lease = self.lease.clone();
+        lease.annotations_mut().remove(EARLIER_FLOORS);
+        if !earlier.is_empty() {
+            lease.annotations_mut().insert(EARLIER_FLOORS.into(), json!(earlier).to_string());
+        }
+        BudgetLease { spec, ..lease }
+    }
+
     /// A grant as it stands, with `held` brought up to date.
     fn grant(&self, budget: &str, resource: Resource, has_pods: bool) -> Grant {
         let share = self.lease.spec.shares.get(budget);
         let grant = share.and_then(|share| share.grants[resource]).unwrap_or_default();
-        let answered = self.lease.status.as_ref().is_some_and(|status| {
-            Some(status.observed_generation) == self.lease.metadata.generation
-        });
         let holding = self.report(budget).map_or(0, |report| report[resource].holding);
         match (self.silent, resource) {
             // Kubernetes has given its pods up.
             (true, _) if !has_pods => Grant::default(),
-            (true, Resource::Cpu) => Grant { share: grant.floor, held: grant.floor, ..grant },
-            (false, _) if answered => Grant { held: grant.share.max(holding), ..grant },
+            (true, Resource::Cpu) => {
+                Grant { share: grant.floor, held: self.floor(budget).min(grant.held), ..grant }
+            }
+            (false, _) if self.has_answered() => Grant { held: grant.share.max(holding), ..grant },
             _ => grant,
         }
     }
+}
+
+fn cpu_floor(spec: &BudgetLeaseSpec, budget: &str) -> u64 {
+    spec.shares.get(budget).and_then(|share| share.grants.cpu).map_or(0, |grant| grant.floor)
 }
 
 fn claim(
@@ -225,10 +262,11 @@ mod tests {
                 .collect();
             let mut specs = plan(&self.roster, &seen);
             specs.retain(|node, spec| differs(spec, &seen[node]));
-            for (node, spec) in &specs {
-                let lease = &mut self.leases.get_mut(node).unwrap().0;
-                (lease.spec, lease.metadata.generation) =
-                    (spec.clone(), Some(lease.metadata.generation.unwrap_or(0) + 1));
+            let written: Vec<_> =
+                specs.iter().map(|(node, spec)| (node, seen[node].with(spec.clone()))).collect();
+            for (node, mut lease) in written {
+                lease.metadata.generation = Some(lease.metadata.generation.unwrap_or(0) + 1);
+                self.leases.get_mut(node).unwrap().0 = lease;
             }
             (["a", "b"].map(|node| self.grant(node, Resource::Cpu).share), specs.len())
         }
@@ -255,6 +293,27 @@ mod tests {
                 reports: [("s/b".to_owned(), report)].into(),
                 ..Default::default()
             });
+        }
+    }
+
+    #[test]
+    fn a_silent_node_is_left_the_floor_that_it_last_heard_of() {
+        for (has_heard, others) in [(false, 500), (true, 900)] {
+            let mut cluster = Cluster::new();
+            cluster.round();
+            cluster.answer("a", Some(100));
+            cluster.answer("b", None);
+            assert_eq!(cluster.round().0, [100, 500]);
+            if has_heard {
+                cluster.answer("a", Some(100));
+            }
+            cluster.leases.get_mut("a").unwrap().1 = true;
+            cluster.round();
+            assert_eq!(cluster.round(), ([100, others], 0));
+
+            cluster.leases.get_mut("a").unwrap().1 = false;
+            cluster.answer("a", Some(100));
+            assert_eq!(cluster.round().0, [100, 900]);
         }
     }
 
