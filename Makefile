@@ -55,7 +55,7 @@ soak: guest
 	@SOAK_SECONDS=$$(($(MINUTES) * 60)) SEED=$(or $(SEED),$$(date +%s)) scripts/test.sh soak
 
 fuzz: build
-	PROPTEST_CASES=$(or $(CASES),20000) PROPTEST_RNG_SEED=$(or $(SEED),$$(date +%s)) $(UNIT_TESTS)
+	PROPTEST_CASES=$(or $(CASES),20000) PROPTEST_RNG_SEED=$(or $(SEED),$$(date +%s)) $(UNIT_TESTS) --no-fail-fast
 
 test-cluster: guest
 	@scripts/cluster.sh

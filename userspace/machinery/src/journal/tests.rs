@@ -176,7 +176,12 @@ proptest! {
         let (_folder, path) = host.crash();
         let mut bytes = fs::read(&path).unwrap();
         let at = at % (bytes.len() - 1);
+        let start = bytes[..at].iter().rposition(|byte| *byte == b'\n').map_or(0, |end| end + 1);
+        let sum = |bytes: &[u8]| u32::from_str_radix(str::from_utf8(&bytes[start..start + 8]).ok()?, 16).ok();
+        let before = sum(&bytes);
         bytes[at] ^= flip;
+        // A checksum that is only spelt another way, as with a capital, is no damage.
+        prop_assume!(at >= start + 8 || sum(&bytes) != before);
         fs::write(&path, bytes).unwrap();
         prop_assert!(recover(&path, Whose::Any).is_err() && path.exists());
         prop_assert_eq!(setting.read().unwrap(), "max");
