@@ -46,8 +46,9 @@ fn search<T>(proc: &Path, sought: &mut Vec<(T, Sought<'_>)>) {
                 sought.retain(|(_, it)| !matches!(it, Sought::Thread(it) if it.matches(&name)));
             }
         }
+        // A kernel with no network namespaces has no such link.
         if sought.iter().any(|(_, it)| matches!(it, Sought::Ports(_)))
-            && fs::read_link(process.join("ns/net")).is_ok_and(|it| namespaces.insert(it))
+            && namespaces.insert(fs::read_link(process.join("ns/net")).ok())
         {
             for port in sockets(&process).filter(|it| it.serves).map(|it| it.port) {
                 let has = |ports: &Ports| (ports.first..=ports.last).contains(&port);

@@ -67,15 +67,19 @@ fn occupied(root: &Cgroup) -> Vec<Cgroup> {
 }
 
 /// Its ports and clients. `tables` has the sockets of each network namespace that has been read.
-fn served(cgroup: &Cgroup, tables: &mut HashMap<PathBuf, Vec<Socket>>) -> (BTreeSet<u16>, usize) {
+fn served(
+    cgroup: &Cgroup,
+    tables: &mut HashMap<Option<PathBuf>, Vec<Socket>>,
+) -> (BTreeSet<u16>, usize) {
     let (mut ports, mut connections) = (BTreeSet::new(), BTreeMap::new());
     for id in cgroup.read("cgroup.procs").unwrap_or_default().lines().take(PROCESSES) {
         let process = Path::new("/proc").join(id);
-        let (held, Ok(namespace)) =
-            (procfs::socket_inodes(&process), std::fs::read_link(process.join("ns/net")))
-        else {
+        let held = procfs::socket_inodes(&process);
+        if held.is_empty() {
             continue;
-        };
+        }
+        // A kernel with no network namespaces has no such link.
+        let namespace = std::fs::read_link(process.join("ns/net")).ok();
         let table = tables.entry(namespace).or_insert_with(|| procfs::sockets(&process).collect());
         for socket in table.iter().filter(|it| held.contains(&it.inode)) {
             match socket.serves {
