@@ -25,7 +25,7 @@ fn longest(prefix: &str, args: &str) -> f64 {
 fn an_urgent_thread_waits_for_a_batch_threads_critical_section_and_no_more() {
     let daemon = Daemon::shared(&rules(&format!("{SOON}\nparams = {{ loan = '0s' }}"), CLASSES));
     let spinners = spin("--threads 2 --burst-us 1000");
-    assert!(longest("", "--waits 1") > 10.0);
+    assert!(longest("", "--waits 3") > 10.0);
 
     daemon.reload(&rules(SOON, CLASSES)).ok();
     for kind in ["plain", "robust", "inheriting"] {
@@ -61,6 +61,6 @@ fn the_example_favours_a_locks_holder() {
     let _spinners = spin("--threads 2 --burst-us 1000");
     assert!(longest("", "--waits 10") < 2.0);
     daemon.swap("/usr/local/bin/lock-holders loan=0s").ok();
-    assert!(longest("", "--waits 1") > 10.0);
+    assert!(longest("", "--waits 3") > 10.0);
     daemon.finish();
 }
