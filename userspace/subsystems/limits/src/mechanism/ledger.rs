@@ -13,6 +13,9 @@ use trimtab_policy::{Cpus, Span, Time};
 const ALLOWANCE: Span = Span::millis(100);
 /// Debt holds back what would repay it in this time.
 const REPAYMENT: Span = Span::millis(500);
+/// A write can give a period's quota away, which as a debt holds back a fifth of that limit. So in debt,
+/// smaller steps than this part of a limit would renew the debt as fast as it is repaid.
+const STEPS_IN_DEBT: u64 = 5;
 
 /// A member's place in a ledger. Amounts are bytes, or millionths of a CPU.
 #[derive(Debug, Clone, Default)]
@@ -192,6 +195,13 @@ impl Ledger {
             })
         };
         let may_rise = |seat: &Seat| is_short(seat) && (seat.ripe || seat.period.0 == 0);
+        // Such a rise waits until the debt is repaid.
+        let creeps = |seat: &Seat, to: u64| {
+            let is_small = |limit| limit >= seat.floor && to < limit + limit / STEPS_IN_DEBT;
+            debt.0 > 0
+                && seat.limit.is_some_and(is_small)
+                && to < seat.wanted(covering) / unit * unit
+        };
         let mut place = |id: u64, seat: &mut Seat, limit: u64| {
             let placed = write(id, limit);
             if placed {
@@ -201,15 +211,20 @@ impl Ledger {
         };
 
         // Taking from a member that wants its limit costs a refill, so that waits for a reason.
-        let urgent = overdrawn
-            || self.total() > self.budget
-            || self.seats.values().any(|seat| seat.limit.is_none());
-        let contended = urgent || self.seats.values().any(may_rise);
+        let urgent =
+            self.total() > self.budget || self.seats.values().any(|seat| seat.limit.is_none());
+        let repaying = self.total() < self.budget - self.budget / 64;
+        let contends = |seat: &Seat| may_rise(seat) && !(repaying && creeps(seat, seat.target));
+        let contended = self.seats.values().any(contends);
         let mut unsettled = false;
         for (id, seat) in &mut self.seats {
             let Some(limit) = seat.limit.filter(|limit| *limit > seat.target) else { continue };
-            let step = if urgent || limit > seat.ceiling { 1 } else { grain_at(seat, limit) };
-            let highest = if contended { seat.target } else { seat.wanted(covering) };
+            let (step, highest) = match () {
+                () if urgent || limit > seat.ceiling => (1, seat.target),
+                () if contended => (grain_at(seat, limit), seat.target),
+                () if overdrawn => (limit / STEPS_IN_DEBT, seat.target),
+                () => (grain_at(seat, limit), seat.wanted(covering)),
+            };
             if highest.saturating_add(step) <= limit {
                 let rested = !overdrawn || now - seat.written_at >= seat.period;
                 unsettled |= !(rested && place(*id, seat, seat.target));
@@ -243,7 +258,8 @@ impl Ledger {
             for ((id, seat), gain) in self.seats.iter_mut().zip(gains.given()) {
                 let Some(limit) = seat.limit.filter(|_| *gain > 0) else { continue };
                 let raised = (limit + gain) / unit * unit;
-                if raised == seat.target || raised >= limit + grain_at(seat, limit) {
+                let counts = raised == seat.target || raised >= limit + grain_at(seat, limit);
+                if counts && !creeps(seat, raised) {
                     place(*id, seat, raised);
                 }
             }
@@ -367,6 +383,40 @@ mod tests {
                 });
                 ledger.charge(Span(gifts), Time(now));
                 prop_assert!(had <= Cpus(budget).over(Span(now) + Span::secs(1)).0, "{had} by {now}");
+            }
+        }
+
+        /// Members that want everything, and that have used their quotas up whenever one is written.
+        #[test]
+        fn a_debt_is_repaid_and_then_the_limits_rest(
+            budget in 200_000..4 * CPU,
+            weights in prop::collection::vec(1..5u64, 1..6),
+            reserved in 0..60u64,
+            debt in 0..500u64,
+        ) {
+            let mut ledger = cpu_ledger(budget, weights.len() as u64 + 1);
+            let floor = (budget * reserved / 1000 * 10).max(10_000);
+            ledger.seat(0).unwrap().floor = floor;
+            for (seat, weight) in ledger.seats.values_mut().skip(1).zip(weights) {
+                (seat.wish, seat.weight) = (u64::MAX, weight);
+            }
+            ledger.settle(Time(0), |_, _| true);
+            let due = limits(&ledger);
+            ledger.charge(Cpus(budget).over(Span::millis(debt)), Time(0));
+            let mut rewritten = 0;
+            for period in 1..300 {
+                let (now, before, mut gifts) = (Time(period * PERIOD.0), limits(&ledger), Span(0));
+                ledger.seats.values_mut().for_each(|seat| seat.ripe = true);
+                ledger.settle(now, |id, _| {
+                    gifts += Cpus(before[id as usize]).over(PERIOD);
+                    true
+                });
+                ledger.charge(gifts, now);
+                rewritten += u32::from(gifts > Span(0));
+            }
+            prop_assert!(rewritten < 50, "{rewritten} periods had writes");
+            for (limit, due) in limits(&ledger).into_iter().zip(due) {
+                prop_assert!(limit.abs_diff(due) <= (due / 32).max(2000), "{limit} of {due}");
             }
         }
 
