@@ -118,17 +118,21 @@ fn a_full_ring_loses_no_task() {
     // Too patient for the watchdog or the rescue to help: only a briefing can.
     let daemon =
         Daemon::with_config("[sched]\npolicy = 'fifo'\ndeadline = '10s'\nmax_wait = '10s'");
-    let (gate, count) = (Arc::new((Mutex::new(false), Condvar::new())), 2000);
+    // How many threads wait at the gate. None means that it is open.
+    let (gate, count) = (Arc::new((Mutex::new(Some(0)), Condvar::new())), 2000);
     daemon.swap("fair").ok();
     let waiter = |_| {
         let gate = Arc::clone(&gate);
         trimtab_tests::load::small_thread(move || {
             // A pinned task's event has its mask, and the ring holds about 1,400 of those.
             crate::pin(0, &[0]).unwrap();
-            drop(gate.1.wait_while(gate.0.lock().unwrap(), |open| !*open))
+            let mut waiting = gate.0.lock().unwrap();
+            *waiting = waiting.map(|others| others + 1);
+            drop(gate.1.wait_while(waiting, |waiting| waiting.is_some()))
         })
     };
     let threads: Vec<_> = (0..count).map(waiter).collect();
+    wait_until("every thread to wait", || *gate.0.lock().unwrap() == Some(count));
     daemon.swap("fifo").ok();
     let (briefings, committed) =
         (daemon.count("/briefings"), daemon.count("/transactions/committed"));
@@ -136,12 +140,14 @@ fn a_full_ring_loses_no_task() {
     // A real-time thread needs no policy to wake them all while the engine cannot read.
     let pid = daemon.process.pid();
     as_realtime(|| {
+        // From another CPU the wake-ups could be queued, and be heard of after the daemon has resumed.
+        crate::pin(0, &[0]).unwrap();
         let pid = rustix::process::Pid::from_raw(pid as i32).unwrap();
         rustix::process::kill_process(pid, Signal::STOP).unwrap();
         wait_until("the daemon to stop", || {
             read(&format!("/proc/{}/stat", pid.as_raw_pid())).contains(") T ")
         });
-        *gate.0.lock().unwrap() = true;
+        *gate.0.lock().unwrap() = None;
         gate.1.notify_all();
         rustix::process::kill_process(pid, Signal::CONT).unwrap();
     });
