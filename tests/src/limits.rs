@@ -1,8 +1,10 @@
 //! An application for the limits subsystem, and its limits as the kernel has them.
 
 use rustix::process::Signal;
+use serde_json::{Value, json};
 
 use crate::cgroup::Cgroup;
+use crate::daemon::request;
 use crate::guest::{Process, sh, wait_until};
 use crate::load::memory::Report;
 
@@ -35,6 +37,12 @@ pub fn config(cpu: f64, mib: u32, rest: &str) -> String {
     )
 }
 
+/// Lends the daemon shares of budgets, as a cluster's node does.
+#[track_caller]
+pub fn lend(shares: &[&Value], span: &str) {
+    request(&json!({ "request": "lease", "apps": shares, "valid_for": span })).expect("a lease");
+}
+
 /// A file that reads as zeros with no I/O, and is in nobody's page cache yet.
 pub fn blank_file(name: &str, mib: u32) -> String {
     let path = format!("/var/tmp/{name}");
@@ -65,6 +73,21 @@ impl Cgroup {
 
     pub fn refaulted_mib(&self) -> f64 {
         self.number("memory.stat", "workingset_refault_file") / 256.0
+    }
+
+    /// Starts `trimtab-load spin` in it, and waits until its limits are the policy's again. A program
+    /// that starts is shown the whole allowance, which a test could take for a decision.
+    #[track_caller]
+    pub fn spin_within_limits(&self, args: &str) -> Process {
+        let task = self.spin(args);
+        self.await_own_limits();
+        task
+    }
+
+    #[track_caller]
+    pub fn await_own_limits(&self) {
+        let why = format!("trimtab why {}", self.folder);
+        wait_until("a start to be over", || !sh(&why).ok().contains("shown its whole allowance"));
     }
 
     /// Starts `trimtab-load allocate` in it, waiting to be told to go.

@@ -22,7 +22,7 @@ fn link(rest: &str) -> String {
 /// By the kernel's account, a member that starts to work gets more CPU, and loses it when it stops.
 fn limits_follow(member: &Cgroup) {
     wait_until("an idle quota", || member.cpu_limit() < 0.1);
-    let task = member.spin("");
+    let task = member.spin_within_limits("");
     wait_until("a busy quota", || member.cpu_limit() > 0.2);
     drop(task);
     wait_until("an idle quota", || member.cpu_limit() < 0.1);

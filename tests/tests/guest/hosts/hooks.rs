@@ -42,7 +42,7 @@ fn limits_do_their_job_without_any_one_hook() {
         );
         assert_eq!(said.matches("cannot be hooked").count(), 1, "{said}");
         app.await_shrunk();
-        let task = member.spin("--burst-us 1000");
+        let task = member.spin_within_limits("--burst-us 1000");
         wait_until("the whole budget", || (0.3..=0.4).contains(&member.cpu_limit()));
         drop(task);
         member.allocator("160").allocate().expect("memory within the budget");

@@ -16,7 +16,7 @@ fn floors_and_ceilings_hold_under_both_policies() {
                   [[limits.app.member]]\ncgroups = ['shop/capped']\ncpu_ceiling = '50m'";
     capped.set("memory.max", "40M");
     let daemon = Daemon::with_config(&config(0.4, 512, bounds));
-    let _tasks = [capped.spin(""), plain.spin("")];
+    let _tasks = [capped.spin(""), plain.spin_within_limits("")];
     for policy in ["escra", "headroom"] {
         sh(&format!("trimtab swap limits {policy}")).ok();
         wait_until("the plain member to have the rest", || plain.cpu_limit() > 0.18);

@@ -84,6 +84,7 @@ fn a_program_is_shown_its_allowance_and_then_the_sum_holds_again() {
     assert_eq!([plain.get("memory.max"), capped.get("memory.max")], ["max"; 2]);
     let _sleeper = trimtab_tests::guest::Process::spawn(&plain.enter("sleep 1000"));
     wait_until("an opening", || plain.get("memory.max") != "max");
+    assert!(sh("trimtab why shop/plain").ok().contains("shown its whole allowance"));
     daemon.stop();
     assert!(is_untouched(plain));
 }

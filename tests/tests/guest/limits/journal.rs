@@ -45,8 +45,7 @@ fn a_node_that_is_starved_keeps_the_quotas_that_a_cluster_has_lent_it() {
     let app = App::new(["pod"]);
     let (pod, daemon) = (&app.members[0], Daemon::with_config("[limits]"));
     let share = serde_json::json!({ "name": "shop/web", "members": [{ "cgroups": ["shop/pod"] }], "cpu": "400m", "memory": "256MiB" });
-    let lease = serde_json::json!({ "request": "lease", "apps": [share], "valid_for": "1h" });
-    trimtab_tests::daemon::request(&lease).unwrap();
+    trimtab_tests::limits::lend(&[&share], "1h");
     app.await_shrunk();
     daemon.process.signal(Signal::STOP);
     wait_until("the guardian", || pod.get("memory.high") == "max");

@@ -1,5 +1,6 @@
 //! What depends on the kernel's internals, for every kernel.
 
+use rustix::process::Signal;
 use trimtab_tests::daemon::{Daemon, sched};
 use trimtab_tests::guest::{sh, wait_until, write};
 use trimtab_tests::limits::{App, config};
@@ -18,13 +19,17 @@ fn follows_need_within_the_budget(daemon_config: &str) -> (Daemon, App<2>) {
 
     // From its idle quota to the budget in less time than a quota that doubled each period needs.
     let first = b.spin("");
+    first.signal(Signal::STOP);
+    b.await_own_limits();
+    app.await_shrunk();
+    first.signal(Signal::CONT);
     // So short a window can be over the budget, by refills that were saved up or are paid for later.
     let [at_once] = use_of(0.5, [b]);
-    assert!(at_once > 0.25, "{at_once}");
+    assert_near("its use at once", at_once, 0.45, 0.2);
     wait_until("the whole budget", || (0.3..=0.4).contains(&b.cpu_limit()));
 
-    let second = a.spin("");
-    wait_until("a fair split", || (a.cpu_limit() - b.cpu_limit()).abs() < 0.03);
+    let second = a.spin_within_limits("");
+    wait_until("a fair split", || a.cpu_limit().min(b.cpu_limit()) > 0.18);
     use_of(1.5, [a, b]).into_iter().for_each(|used| assert_near("each of two", used, 0.2, 0.07));
     drop((first, second));
     app.await_shrunk();
@@ -57,7 +62,8 @@ fn trimtabs_scheduler_reports_periods_or_a_host_without_it_runs_the_rest() {
         return daemon.stop();
     }
     let (daemon, app) = follows_need_within_the_budget(&sched("fair", ""));
-    let (member, _task) = (&app.members[1], app.members[1].spin(""));
+    let (member, _task) = (&app.members[1], app.members[1].spin_within_limits(""));
+    wait_until("the whole budget", || member.cpu_limit() > 0.35);
     write("/proc/sysrq-trigger", "S");
     trimtab_tests::guest::await_detached();
     assert_near("use after an ejection", use_of(1.0, [member])[0], 0.4, 0.15);

@@ -20,7 +20,8 @@ fn an_operators_limit_is_theirs_and_counts_against_the_budget() {
     a.set("cpu.max", "25000");
     a.set("memory.high", "300M");
     await_warning("has its cpu.max from someone else");
-    let task = b.spin("");
+    let task = b.spin_within_limits("");
+    wait_until("the rest of the budget", || b.cpu_limit() > 0.14);
     assert_near("what is left for the other", use_of(1.5, [b])[0], 0.15, 0.07);
     assert_eq!([a.cpu_limit(), a.mib("memory.high")], [0.25, 300.0]);
     drop(task);

@@ -12,7 +12,7 @@ fn members_with_many_threads_share_the_budget() {
     let app = App::new(["a", "b"]);
     let [a, b] = &app.members;
     let daemon = Daemon::with_config(&config(1.2, 512, ""));
-    let _tasks = [a.spin("--threads 4"), b.spin("--threads 2")];
+    let _tasks = [a.spin("--threads 4"), b.spin_within_limits("--threads 2")];
     wait_until("a fair split", || a.cpu_limit().min(b.cpu_limit()) > 0.5);
     let used = use_of(3.0, [a, b]);
     assert_near("both", used[0] + used[1], 1.15, 0.25);

@@ -6,9 +6,9 @@ use rand::seq::IndexedRandom;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use trimtab_tests::cgroup::Cgroup;
-use trimtab_tests::daemon::{Daemon, request};
+use trimtab_tests::daemon::Daemon;
 use trimtab_tests::guest::{Process, Ran, sh, wait_for, wait_until, write};
-use trimtab_tests::limits::blank_file;
+use trimtab_tests::limits::{blank_file, lend};
 use trimtab_tests::offload::{agent, await_engines, status};
 use trimtab_tests::wake::{Pair, SHIM, await_hooks};
 use trimtab_tests::warm;
@@ -212,14 +212,11 @@ impl Soak {
         let pod = Cgroup::new("pod");
         let _task = pod.spin("--burst-us 1000");
         let share = json!({ "name": "shop/pod", "members": [{ "cgroups": ["pod"] }], "cpu": "300m", "cpu_floor": "100m" });
-        let lend = |apps: Value, span: &str| {
-            request(&json!({ "request": "lease", "apps": apps, "valid_for": span })).unwrap()
-        };
-        lend(json!([share]), "1h");
+        lend(&[&share], "1h");
         wait_until("its share", || (0.15..=0.3).contains(&pod.cpu_limit()));
-        lend(json!([share]), "1s");
+        lend(&[&share], "1s");
         wait_until("its floor", || pod.cpu_limit() <= 0.1);
-        lend(json!([]), "0s");
+        lend(&[], "0s");
         wait_until("its own limit", || pod.get("cpu.max").starts_with("max"));
     }
 
