@@ -18,10 +18,14 @@ pub fn name_in(folder: &Path) -> String {
     String::from_utf8_lossy(name.strip_suffix(b"\n").unwrap_or(&name)).into_owned()
 }
 
-/// Whether the one with this folder is in another network namespace than ours.
+/// Names the network namespace of the one with this folder. A kernel that has none gives no name.
+pub fn network_of(process: &Path) -> Option<PathBuf> {
+    fs::read_link(process.join("ns/net")).ok()
+}
+
+/// Whether that is another than ours.
 pub fn has_other_network(process: &Path) -> bool {
-    let namespace = |process: &Path| fs::read_link(process.join("ns/net")).ok();
-    namespace(process).is_some_and(|theirs| Some(theirs) != namespace(Path::new("/proc/self")))
+    network_of(process).is_some_and(|theirs| Some(theirs) != network_of(Path::new("/proc/self")))
 }
 
 /// One of TCP or UDP.

@@ -1,10 +1,9 @@
 //! Which of a plan's names, users and ports nothing on this host answers to.
 
 use std::collections::HashSet;
-use std::fs;
 use std::path::Path;
 
-use trimtab_machinery::procfs::{name_in, numbered, sockets};
+use trimtab_machinery::procfs::{name_in, network_of, numbered, sockets};
 use trimtab_policy::Pattern;
 use trimtab_policy::sched::{Name, Plan, Ports, User};
 
@@ -46,9 +45,8 @@ fn search<T>(proc: &Path, sought: &mut Vec<(T, Sought<'_>)>) {
                 sought.retain(|(_, it)| !matches!(it, Sought::Thread(it) if it.matches(&name)));
             }
         }
-        // A kernel with no network namespaces has no such link.
         if sought.iter().any(|(_, it)| matches!(it, Sought::Ports(_)))
-            && namespaces.insert(fs::read_link(process.join("ns/net")).ok())
+            && namespaces.insert(network_of(&process))
         {
             for port in sockets(&process).filter(|it| it.serves).map(|it| it.port) {
                 let has = |ports: &Ports| (ports.first..=ports.last).contains(&port);
@@ -93,6 +91,8 @@ pub fn unmatched(
 mod tests {
     use trimtab_policy::Span;
     use trimtab_policy::sched::{Class, Order};
+
+    use std::fs;
 
     use super::*;
 

@@ -78,8 +78,7 @@ fn served(
         if held.is_empty() {
             continue;
         }
-        // A kernel with no network namespaces has no such link.
-        let namespace = std::fs::read_link(process.join("ns/net")).ok();
+        let namespace = procfs::network_of(&process);
         let table = tables.entry(namespace).or_insert_with(|| procfs::sockets(&process).collect());
         for socket in table.iter().filter(|it| held.contains(&it.inode)) {
             match socket.serves {
