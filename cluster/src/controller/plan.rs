@@ -20,9 +20,16 @@ pub struct Seen<'a> {
     pub lease: &'a BudgetLease,
     /// It has not been renewed for its whole duration.
     pub silent: bool,
+    earlier_floors: BTreeMap<String, u64>,
 }
 
-impl Seen<'_> {
+impl<'a> Seen<'a> {
+    pub fn new(lease: &'a BudgetLease, silent: bool) -> Self {
+        let noted = lease.annotations().get(EARLIER_FLOORS);
+        let earlier_floors = noted.and_then(|text| serde_json::from_str(text).ok());
+        Self { lease, silent, earlier_floors: earlier_floors.unwrap_or_default() }
+    }
+
     pub fn report(&self, budget: &str) -> Option<Each<Report>> {
         self.lease.status.as_ref()?.reports.get(budget).copied()
     }
@@ -34,10 +41,7 @@ impl Seen<'_> {
 
     /// The most CPU that the node would keep if its lease ran out now.
     fn floor(&self, budget: &str) -> u64 {
-        let noted = self.lease.annotations().get(EARLIER_FLOORS).filter(|_| !self.has_answered());
-        let earlier = noted.and_then(|text| {
-            serde_json::from_str::<BTreeMap<String, u64>>(text).ok()?.remove(budget)
-        });
+        let earlier = self.earlier_floors.get(budget).copied().filter(|_| !self.has_answered());
         cpu_floor(&self.lease.spec, budget).max(earlier.unwrap_or(0))
     }
 
@@ -258,7 +262,7 @@ mod tests {
             let seen: BTreeMap<_, _> = self
                 .leases
                 .iter()
-                .map(|(node, (lease, silent))| (node.clone(), Seen { lease, silent: *silent }))
+                .map(|(node, (lease, silent))| (node.clone(), Seen::new(lease, *silent)))
                 .collect();
             let mut specs = plan(&self.roster, &seen);
             specs.retain(|node, spec| differs(spec, &seen[node]));

@@ -128,7 +128,7 @@ impl View {
         self.leases
             .items
             .iter()
-            .map(|(node, it)| (node.clone(), Seen { lease: &it.lease, silent: seen(it) }))
+            .map(|(node, it)| (node.clone(), Seen::new(&it.lease, seen(it))))
             .collect()
     }
 }
