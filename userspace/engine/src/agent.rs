@@ -11,10 +11,11 @@ use trimtab_policy::{Decisions, Entry, Subsystem};
 
 use crate::Local;
 use crate::remote::{Answer, Failure, GREETING, Opening};
+use crate::stranded::{self, Thread};
 
 type Request = (Vec<u8>, Reply);
 /// Starts an engine for a host that has stated this schema, if it has.
-type Starter = Box<dyn Fn(&Opening, Option<&str>, Receiver<Request>) -> Result<(), String>>;
+type Starter = Box<dyn Fn(&Opening, Option<&str>, Receiver<Request>) -> Result<Thread, String>>;
 
 struct Channel<S> {
     requests: Receiver<Request>,
@@ -63,7 +64,7 @@ pub struct Engines {
     starters: HashMap<&'static str, (Starter, Arc<str>)>,
     /// The host's schemas, by subsystem.
     stated: HashMap<String, String>,
-    channels: HashMap<usize, Sender<Request>>,
+    channels: HashMap<usize, (Sender<Request>, Thread)>,
 }
 
 impl Engines {
@@ -84,11 +85,7 @@ impl Engines {
                     &mut policy,
                 )
             };
-            std::thread::Builder::new()
-                .name(entry.name.to_owned())
-                .spawn(engine)
-                .map(drop)
-                .map_err(|error| error.to_string())
+            stranded::spawn(S::NAME, entry.name, engine)
         };
         self.starters.insert(S::NAME, (Box::new(start), codec::schema::<S>()));
         self
@@ -119,10 +116,11 @@ impl Engines {
             self.channels.remove(&channel);
             let (start, _) = self.starter(&opening.subsystem)?;
             let (sender, requests) = mpsc::channel();
-            start(&opening, self.stated.get(&opening.subsystem).map(String::as_str), requests)?;
-            self.channels.insert(channel, sender);
+            let stated = self.stated.get(&opening.subsystem).map(String::as_str);
+            let thread = start(&opening, stated, requests)?;
+            self.channels.insert(channel, (sender, thread));
         }
-        self.channels.get(&channel).ok_or_else(|| "it has not been briefed".to_owned())
+        Ok(&self.channels.get(&channel).ok_or("it has not been briefed")?.0)
     }
 }
 

@@ -8,6 +8,7 @@ mod local;
 mod process;
 pub mod recording;
 pub mod remote;
+mod stranded;
 
 use trimtab_link::{Link, Step};
 use trimtab_policy::{Decisions, Subsystem};

@@ -48,7 +48,25 @@ impl Policy for Total {
     }
 }
 
-const CATALOGUE: &[Entry<Sums>] = &[Entry::of::<Total>()];
+/// The same by another name, since an agent's process remembers which policies hang.
+struct Twin(Total);
+
+impl Policy for Twin {
+    type Subsystem = Sums;
+    type Params = ();
+    const NAME: &str = "twin";
+    const PURPOSE: &str = "";
+
+    fn new((): (), _: u64) -> Self {
+        Self(Total(0))
+    }
+
+    fn event(&mut self, now: Time, event: &u64, out: &mut Decisions<Sums>) {
+        self.0.event(now, event, out);
+    }
+}
+
+const CATALOGUE: &[Entry<Sums>] = &[Entry::of::<Total>(), Entry::of::<Twin>()];
 
 #[track_caller]
 fn wait_until(holds: impl Fn() -> bool) {
@@ -154,6 +172,30 @@ fn a_hung_policy_delays_no_other_and_can_be_replaced() {
         (Ok(8), true)
     );
     assert!(hung.join().unwrap().unwrap_err().0.contains("replaced"));
+}
+
+#[test]
+fn a_policy_that_has_hung_four_times_is_left_to_the_host() {
+    let briefed = |rig: &Rig, policy| {
+        let mut engine = rig.engine(0, policy);
+        assert_eq!(step(&mut engine, true, &[2]), Ok(2));
+        engine
+    };
+    let hang = || {
+        let rig = Rig::new();
+        let (stop, agent) = rig.agent(honest);
+        let mut engine = briefed(&rig, "twin");
+        assert!(engine.whereabouts().is_remote() && step(&mut engine, false, &[1]).is_err());
+        stop.store(true, Ordering::Relaxed);
+        agent.join().unwrap();
+    };
+    std::thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(hang)));
+
+    let rig = Rig::new();
+    rig.agent(honest);
+    let refusal = || briefed(&rig, "twin").whereabouts().refusal();
+    wait_until(|| refusal().is_some_and(|it| it.contains("`twin` keeps hanging")));
+    assert!(briefed(&rig, "total").whereabouts().is_remote());
 }
 
 #[test]
