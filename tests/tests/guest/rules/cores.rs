@@ -8,10 +8,16 @@ use trimtab_tests::guest::{Process, rates};
 use trimtab_tests::trace::{Stay, stays_during, tenant_overlap};
 
 use super::rules;
-use crate::{assert_near, spin};
+use crate::{as_realtime, assert_near, pin, spin};
 
 fn watch(millis: u64) -> Vec<Stay> {
-    stays_during(|| std::thread::sleep(Duration::from_millis(millis)))
+    // A stay is traced only if it begins and ends meanwhile, so each CPU is made to switch at both ends.
+    let visit = || as_realtime(|| (0..4).for_each(|cpu| pin(0, &[cpu]).unwrap()));
+    stays_during(|| {
+        visit();
+        std::thread::sleep(Duration::from_millis(millis));
+        visit();
+    })
 }
 
 /// The CPU time that threads of a name had on some CPUs, in CPUs.
