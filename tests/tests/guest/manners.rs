@@ -147,10 +147,11 @@ fn a_pinned_service_has_its_cgroups_share_beside_work_that_is_free_to_move() {
 #[test(MANNERS)]
 fn tasks_that_hand_a_cpu_to_and_fro_do_not_keep_it_from_a_third() {
     let hog = spin(HOG);
-    let _pair = Process::spawn("trimtab-load handoff --seconds 1000");
+    let pair = Process::spawn("trimtab-load handoff --seconds 1000");
     under_each(&["fair"], |_| {
-        hog.await_cpu_time(0.05);
-        assert_near("the third's share", rates(0.3, || [hog.cpu_time()])[0], 0.45, 0.15);
+        pair.await_cpu_time(0.05);
+        // Only one of the pair can run at a time, so half is due.
+        assert_near("the third's share", rates(0.6, || [hog.cpu_time()])[0], 0.5, 0.15);
     });
 }
 
