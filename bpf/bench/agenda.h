@@ -63,7 +63,7 @@ struct bpf_timer {
 
 static int bpf_timer_init(struct bpf_timer *timer, void *declaration, u64 clock)
 {
-	timer->key = timer - (struct bpf_timer *)MAP(declaration)->values;
+	timer->key = timer - (struct bpf_timer *)MAP_AT(declaration)->values;
 	return 0;
 }
 

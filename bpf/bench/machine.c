@@ -58,10 +58,11 @@ static void print_words(const void *from, size_t bytes)
 }
 
 #define MAKE_ARRAY(name, entries)                                                                  \
-	(MAP(&name) = make_map(BPF_MAP_TYPE_ARRAY, 4, sizeof(*name.value), entries))
+	(MAP_AT(&name) = make_map(BPF_MAP_TYPE_ARRAY, 4, sizeof(*name.value), entries))
 #define MAKE_DECLARED(name)                                                                        \
-	(MAP(&name) = make_map(sizeof(*name.type) / sizeof(int) - 1, sizeof(u64),                  \
-			       sizeof(*name.value), sizeof(*name.max_entries) / sizeof(int) - 1))
+	(MAP_AT(&name) =                                                                           \
+		 make_map(sizeof(*name.type) / sizeof(int) - 1, sizeof(u64), sizeof(*name.value),  \
+			  sizeof(*name.max_entries) / sizeof(int) - 1))
 
 static void make_maps(void)
 {
@@ -75,8 +76,8 @@ static void make_maps(void)
 	MAKE_ARRAY(sched_mailboxes, nr_cpus), MAKE_ARRAY(sched_stats, nr_cpus);
 	MAKE_ARRAY(sched_alarms, nr_cpus), MAKE_ARRAY(sched_tallies, nr_domains * TT_MAX_GROUPS);
 	MAKE_ARRAY(sched_tasks, 0);
-	MAP(&sched_hints) = make_map(BPF_MAP_TYPE_HASH, 4, sizeof(ring), 0);
-	MAP(&sched_events) = make_map(BPF_MAP_TYPE_HASH, 4, sizeof(ring), 0);
+	MAP_AT(&sched_hints) = make_map(BPF_MAP_TYPE_HASH, 4, sizeof(ring), 0);
+	MAP_AT(&sched_events) = make_map(BPF_MAP_TYPE_HASH, 4, sizeof(ring), 0);
 	ring = make_map(BPF_MAP_TYPE_RINGBUF, 0, 0, 0);
 	bpf_map_update_elem(&sched_events, &zero, &ring, 0);
 }

@@ -45,7 +45,7 @@ struct map {
 	bool woken;       /* a ring's reader */
 };
 
-#define MAP(declaration) (*(struct map **)(declaration))
+#define MAP_AT(declaration) (*(struct map **)(declaration))
 
 static struct map *make_map(u32 type, u32 key_size, u32 value_size, u32 entries)
 {
@@ -74,7 +74,7 @@ static struct entry **find_entry(struct map *map, const void *key, u64 *word)
 
 static inline void *bpf_map_lookup_elem(void *declaration, const void *key)
 {
-	struct map *map = MAP(declaration);
+	struct map *map = MAP_AT(declaration);
 	struct entry *entry;
 	u64 word;
 
@@ -90,7 +90,7 @@ static inline void *bpf_map_lookup_elem(void *declaration, const void *key)
 
 static int bpf_map_update_elem(void *declaration, const void *key, const void *value, u64 flags)
 {
-	struct map *map = MAP(declaration);
+	struct map *map = MAP_AT(declaration);
 	u64 word;
 	struct entry **link = find_entry(map, key, &word);
 
@@ -103,7 +103,7 @@ static int bpf_map_update_elem(void *declaration, const void *key, const void *v
 static void bpf_map_delete_elem(void *declaration, const void *key)
 {
 	u64 word;
-	struct entry **link = find_entry(MAP(declaration), key, &word), *entry = *link;
+	struct entry **link = find_entry(MAP_AT(declaration), key, &word), *entry = *link;
 
 	if (entry)
 		*link = entry->next;
@@ -112,7 +112,7 @@ static void bpf_map_delete_elem(void *declaration, const void *key)
 
 static void bpf_map_push_elem(void *declaration, const u32 *value, u64 flags)
 {
-	struct map *map = MAP(declaration);
+	struct map *map = MAP_AT(declaration);
 
 	if (map->length < map->entries)
 		((u32 *)map->values)[(map->head + map->length++) % map->entries] = *value;
@@ -120,7 +120,7 @@ static void bpf_map_push_elem(void *declaration, const u32 *value, u64 flags)
 
 static int bpf_map_pop_elem(void *declaration, u32 *value)
 {
-	struct map *map = MAP(declaration);
+	struct map *map = MAP_AT(declaration);
 
 	if (!map->length)
 		return -ENOENT;
@@ -133,7 +133,7 @@ static int bpf_map_pop_elem(void *declaration, u32 *value)
 /* Each record follows a word with its size. A ring grows where BPF's would overflow. */
 static void *bpf_ringbuf_reserve(void *declaration, u64 size, u64 flags)
 {
-	struct map *ring = MAP(declaration);
+	struct map *ring = MAP_AT(declaration);
 	u64 *record;
 
 	if (ring->length + 8 + size > ring->entries) {
@@ -152,8 +152,8 @@ static void *bpf_ringbuf_reserve(void *declaration, u64 size, u64 flags)
 /* What is written this way carries nothing that the bench reads. */
 static int bpf_ringbuf_output(void *declaration, void *record, u64 size, u64 flags)
 {
-	if (MAP(declaration))
-		MAP(declaration)->woken = true;
+	if (MAP_AT(declaration))
+		MAP_AT(declaration)->woken = true;
 	return 0;
 }
 
@@ -161,6 +161,6 @@ static inline void *bpf_task_storage_get(void *declaration, struct task_struct *
 					 u64 create)
 {
 	if (create && !p->storage)
-		p->storage = allot(MAP(declaration)->value_size);
+		p->storage = allot(MAP_AT(declaration)->value_size);
 	return p->storage;
 }

@@ -5,12 +5,9 @@
  */
 #pragma once
 
-struct {
-	__uint(type, BPF_MAP_TYPE_ARRAY);
-	__uint(max_entries, TT_HELD_SLOTS);
-	__type(key, u32);
-	__type(value, struct tt_held);
-} held_tasks SEC(".maps");
+#include "maps.h"
+
+ARRAY(held_tasks, struct tt_held, TT_HELD_SLOTS, 0);
 
 static __always_inline struct tt_held *held_slot(struct task_struct *p)
 {

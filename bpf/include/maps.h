@@ -10,3 +10,6 @@
 		__type(key, key_type);                                                             \
 		__type(value, value_type);                                                         \
 	} name SEC(".maps")
+
+#define ARRAY(name, value_type, entries, flags)                                                    \
+	MAP(name, BPF_MAP_TYPE_ARRAY, flags, entries, u32, value_type)

@@ -7,6 +7,7 @@
 #include <bpf/bpf_tracing.h>
 
 #include "abi.h"
+#include "../include/maps.h"
 #include "../include/periods.h"
 #include "kernel.h"
 
@@ -29,13 +30,7 @@ struct {
 	__uint(max_entries, 64 * 1024);
 } limits_starts SEC(".maps");
 
-struct {
-	__uint(type, BPF_MAP_TYPE_ARRAY);
-	__uint(map_flags, BPF_F_MMAPABLE);
-	__uint(max_entries, TT_MAX_MEMBERS);
-	__type(key, u32);
-	__type(value, struct tt_grant);
-} limits_grants SEC(".maps");
+ARRAY(limits_grants, struct tt_grant, TT_MAX_MEMBERS, BPF_F_MMAPABLE);
 
 static __always_inline struct tt_member *member_of(u64 id)
 {

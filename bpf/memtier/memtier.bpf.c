@@ -7,6 +7,7 @@
 #include <bpf/bpf_tracing.h>
 
 #include "abi.h"
+#include "../include/maps.h"
 
 char _license[] SEC("license") = "GPL";
 
@@ -24,22 +25,10 @@ struct {
 	__uint(max_entries, TT_SAMPLE_RING_BYTES);
 } memtier_samples SEC(".maps");
 
-struct {
-	__uint(type, BPF_MAP_TYPE_ARRAY);
-	__uint(map_flags, BPF_F_MMAPABLE);
-	__uint(max_entries, 1);
-	__type(key, u32);
-	__type(value, struct tt_round);
-} memtier_round SEC(".maps");
+ARRAY(memtier_round, struct tt_round, 1, BPF_F_MMAPABLE);
 
 /* Only the host uses this, to show its accepted decisions to bpftool. */
-struct {
-	__uint(type, BPF_MAP_TYPE_ARRAY);
-	__uint(map_flags, BPF_F_MMAPABLE);
-	__uint(max_entries, TT_MAX_SEGMENTS);
-	__type(key, u32);
-	__type(value, struct tt_segment);
-} memtier_plans SEC(".maps");
+ARRAY(memtier_plans, struct tt_segment, TT_MAX_SEGMENTS, BPF_F_MMAPABLE);
 
 /* The tracepoint does not say whose context it is, so kdamonds are told apart by pid. */
 SEC("tp_btf/damon_aggregated")

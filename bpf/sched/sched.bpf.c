@@ -6,6 +6,7 @@
 #include "abi.h"
 #include "../include/context.h"
 #include "../include/held.h"
+#include "../include/maps.h"
 #include "../include/marks.h"
 #include "../include/waits.h"
 #include "state.h"

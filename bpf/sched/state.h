@@ -368,15 +368,6 @@ struct mask_slot {
 	struct bpf_cpumask __kptr *cpus;
 };
 
-#define ARRAY(name, value_type, entries, flags)                                                    \
-	struct {                                                                                   \
-		__uint(type, BPF_MAP_TYPE_ARRAY);                                                  \
-		__uint(map_flags, flags);                                                          \
-		__uint(max_entries, entries);                                                      \
-		__type(key, u32);                                                                  \
-		__type(value, value_type);                                                         \
-	} name SEC(".maps")
-
 /* The host sizes those with one entry. A mappable array also starts on a cache line. */
 ARRAY(sched_settings, struct tt_settings, 1, BPF_F_MMAPABLE);
 ARRAY(sched_enclaves, struct tt_enclave, TT_MAX_ENCLAVES, BPF_F_MMAPABLE);

@@ -9,8 +9,8 @@
 #define NO_SLOT TT_FLOW_SLOTS
 #define TRAIL_BITS 14
 
-MAP(shape_flows, BPF_MAP_TYPE_ARRAY, BPF_F_MMAPABLE, TT_FLOW_SLOTS, u32, struct tt_flow);
-MAP(shape_tails, BPF_MAP_TYPE_ARRAY, BPF_F_MMAPABLE, TT_FLOW_SLOTS, u32, struct tt_tail);
+ARRAY(shape_flows, struct tt_flow, TT_FLOW_SLOTS, BPF_F_MMAPABLE);
+ARRAY(shape_tails, struct tt_tail, TT_FLOW_SLOTS, BPF_F_MMAPABLE);
 MAP(shape_slots, BPF_MAP_TYPE_HASH, 0, TT_MAX_BINDINGS, struct tt_flow_key, u32);
 /*
  * Since the host last emptied it: the traffic of each cgroup that is in no flow, and on a disk that

@@ -16,19 +16,16 @@ char _license[] SEC("license") = "GPL";
 /* A cost has a backend's rank from this bit up, so that any of a better rank comes first. */
 #define RANK_SHIFT 60
 
-#define ARRAY(name, entries, value_type)                                                           \
-	MAP(name, BPF_MAP_TYPE_ARRAY, BPF_F_MMAPABLE, entries, u32, value_type)
-
 MAP(steer_ports, BPF_MAP_TYPE_HASH, 0, 2 * TT_MAX_SERVICES, struct tt_address, u32);
-ARRAY(steer_services, TT_MAX_SERVICES, struct tt_service);
-ARRAY(steer_backends, TT_BACKEND_SLOTS, struct tt_backend);
-ARRAY(steer_listeners, TT_BACKEND_SLOTS, struct tt_listener);
+ARRAY(steer_services, struct tt_service, TT_MAX_SERVICES, BPF_F_MMAPABLE);
+ARRAY(steer_backends, struct tt_backend, TT_BACKEND_SLOTS, BPF_F_MMAPABLE);
+ARRAY(steer_listeners, struct tt_listener, TT_BACKEND_SLOTS, BPF_F_MMAPABLE);
 /* It keeps no socket open: one that its server closes drops out. */
 MAP(steer_sockets, BPF_MAP_TYPE_SOCKMAP, 0, TT_BACKEND_SLOTS, u32, u64);
 MAP(steer_origins, BPF_MAP_TYPE_SK_STORAGE, BPF_F_NO_PREALLOC | BPF_F_CLONE, 0, int,
     struct tt_origin);
 /* How often any socket has begun or ceased to listen. */
-ARRAY(steer_changes, 1, u64);
+ARRAY(steer_changes, u64, 1, BPF_F_MMAPABLE);
 
 struct search {
 	u64 client;

@@ -4,15 +4,12 @@
 
 #include "../include/maps.h"
 
-#define ARRAY(name, value_type, entries)                                                           \
-	MAP(name, BPF_MAP_TYPE_ARRAY, BPF_F_MMAPABLE, entries, u32, value_type)
-
 /* Allocated ahead, since they are used under the scheduler's locks. */
 #define HASH(name, key_type, value_type, entries)                                                  \
 	MAP(name, BPF_MAP_TYPE_HASH, 0, entries, key_type, value_type)
 
-ARRAY(wake_plan, struct tt_wake_plan, 1);
-ARRAY(wake_cpus, struct tt_wake_cpu, TT_MAX_CPUS);
+ARRAY(wake_plan, struct tt_wake_plan, 1, BPF_F_MMAPABLE);
+ARRAY(wake_cpus, struct tt_wake_cpu, TT_MAX_CPUS, BPF_F_MMAPABLE);
 HASH(wake_queues, u64, struct tt_activity, TT_MAX_QUEUES);
 HASH(wake_rules, u64, u32, TT_MAX_RULES);
 HASH(wake_irqs, u32, struct tt_steering, TT_MAX_IRQS);

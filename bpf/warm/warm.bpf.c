@@ -21,7 +21,7 @@ char _license[] SEC("license") = "GPL";
 #define LARGEST_WINDOW 256
 #define WINDOW_LASTS_NS (600 * 1000000000ULL)
 
-MAP(warm_targets, BPF_MAP_TYPE_ARRAY, BPF_F_MMAPABLE, TT_MAX_TARGETS, u32, struct tt_target);
+ARRAY(warm_targets, struct tt_target, TT_MAX_TARGETS, BPF_F_MMAPABLE);
 /* By the cgroup that a program is attached to: its slot, plus one. */
 MAP(warm_slots, BPF_MAP_TYPE_CGROUP_STORAGE, 0, 0, u64, u32);
 MAP(warm_windows, BPF_MAP_TYPE_LRU_HASH, 0, 4096, struct tt_peer, struct tt_window);
