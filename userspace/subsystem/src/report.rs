@@ -59,6 +59,11 @@ impl PolicyStatus {
         facts
     }
 
+    /// A subsystem's box in `trimtab top`.
+    pub fn pane(&self, subsystem: &str, table: Table, footer: String) -> Pane {
+        Pane { title: format!("{subsystem}: {}", self.headline()), table, footer }
+    }
+
     /// Adds the metrics that every policy has.
     pub fn sample(&self, samples: &mut Samples) {
         samples.gauge("policy", "The policy.", &[("policy", &self.policy)], 1.0);

@@ -100,6 +100,11 @@ impl Table {
         }
     }
 
+    /// As text, with another table below it unless that has no rows.
+    pub fn above(&self, other: &Self) -> String {
+        if other.rows.is_empty() { self.to_string() } else { format!("{self}\n{other}") }
+    }
+
     /// Each column's, in characters.
     pub fn widths(&self) -> Vec<usize> {
         let columns = self.lines().map(Vec::len).max().unwrap_or(0);

@@ -129,11 +129,8 @@ impl Report for LimitsStatus {
         let counts = |status: &Self| {
             status.stats.counters.each().into_iter().filter(|(name, ..)| *name != "refill_ns")
         };
-        Pane {
-            title: format!("limits: {}", self.policy.headline()),
-            table: self.table(IN_PANE),
-            footer: counter_rates(counts(self), counts(earlier), window),
-        }
+        let footer = counter_rates(counts(self), counts(earlier), window);
+        self.policy.pane("limits", self.table(IN_PANE), footer)
     }
 
     fn samples(&self) -> Vec<Sample> {

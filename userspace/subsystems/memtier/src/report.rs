@@ -96,14 +96,11 @@ impl Report for MemtierStatus {
 
     fn pane(&self, earlier: &Self, window: Span) -> Pane {
         let guarded = self.stats.targets.iter().filter(|target| target.guard.is_some());
-        Pane {
-            title: format!("memtier: {}", self.policy.headline()),
-            table: self.table(Some((earlier, window))),
-            footer: guarded
-                .map(|target| format!("the guard holds {}", target.cgroup))
-                .collect::<Vec<_>>()
-                .join(", "),
-        }
+        let footer = guarded
+            .map(|target| format!("the guard holds {}", target.cgroup))
+            .collect::<Vec<_>>()
+            .join(", ");
+        self.policy.pane("memtier", self.table(Some((earlier, window))), footer)
     }
 
     fn samples(&self) -> Vec<Sample> {

@@ -45,22 +45,13 @@ impl Report for PlaceStatus {
                 .iter()
                 .for_each(|cause| facts.row(["warning", &format!("{} {cause}", it.cgroup)]));
         }
-        match self.stats.workloads.is_empty() {
-            true => facts.to_string(),
-            false => format!("{facts}\n{}", self.table()),
-        }
+        facts.above(&self.table())
     }
 
     fn pane(&self, earlier: &Self, window: Span) -> Pane {
-        Pane {
-            title: format!("place: {}", self.policy.headline()),
-            table: self.table(),
-            footer: counter_rates(
-                self.stats.counters.each(),
-                earlier.stats.counters.each(),
-                window,
-            ),
-        }
+        let footer =
+            counter_rates(self.stats.counters.each(), earlier.stats.counters.each(), window);
+        self.policy.pane("place", self.table(), footer)
     }
 
     fn samples(&self) -> Vec<Sample> {

@@ -76,11 +76,8 @@ impl Report for ShapeStatus {
             .resources
             .iter()
             .map(|it| format!("{} {} used", it.name, percent(it.used_share)));
-        Pane {
-            title: format!("shape: {}", self.policy.headline()),
-            table: self.table(),
-            footer: trimtab_subsystem::text::plain(&loads.collect::<Vec<_>>().join(", ")),
-        }
+        let footer = trimtab_subsystem::text::plain(&loads.collect::<Vec<_>>().join(", "));
+        self.policy.pane("shape", self.table(), footer)
     }
 
     fn samples(&self) -> Vec<Sample> {

@@ -1,5 +1,7 @@
 //! Steer in `status`, `top` and the metrics. The JSON's fields are a contract.
 
+use std::collections::HashMap;
+
 use serde::{Deserialize, Serialize};
 use trimtab_policy::Span;
 use trimtab_policy::steer::FULL_WEIGHT;
@@ -28,9 +30,10 @@ impl SteerStatus {
         let mut table = Table::new(&[
             "SERVICE", "BACKEND", "ADDRESS", title, "OPEN", "QUEUED", "WEIGHT", "STATE",
         ]);
+        let before: HashMap<u64, u64> =
+            backends(earlier).map(|(_, it)| (it.id, it.connections)).collect();
         for (service, it) in backends(&self.stats) {
-            let before = backends(earlier).find(|(_, other)| other.id == it.id);
-            let given = it.connections.saturating_sub(before.map_or(0, |it| it.1.connections));
+            let given = it.connections.saturating_sub(before.get(&it.id).copied().unwrap_or(0));
             table.row([
                 service.name.clone(),
                 it.cgroup.clone(),
@@ -60,12 +63,7 @@ impl Report for SteerStatus {
             ]);
             service.notes.iter().for_each(|note| facts.row(["warning", note]));
         }
-        match backends(&self.stats).next() {
-            None => facts.to_string(),
-            Some(_) => {
-                format!("{facts}\n{}", self.table(&SteerStats::default(), "CONNECTIONS", 1.0))
-            }
-        }
+        facts.above(&self.table(&SteerStats::default(), "CONNECTIONS", 1.0))
     }
 
     fn pane(&self, earlier: &Self, window: Span) -> Pane {
@@ -74,11 +72,12 @@ impl Report for SteerStatus {
             .services
             .iter()
             .filter_map(|it| Some(format!("{} {}", it.name, it.failure.as_ref()?)));
-        Pane {
-            title: format!("steer: {}", self.policy.headline()),
-            table: self.table(&earlier.stats, "CONNECTIONS/S", window.0 as f64 / 1e9),
-            footer: failures.collect::<Vec<_>>().join("; "),
-        }
+        let footer = failures.collect::<Vec<_>>().join("; ");
+        self.policy.pane(
+            "steer",
+            self.table(&earlier.stats, "CONNECTIONS/S", window.0 as f64 / 1e9),
+            footer,
+        )
     }
 
     fn samples(&self) -> Vec<Sample> {

@@ -94,10 +94,7 @@ impl Report for WakeStatus {
             facts.row([format!("irq {}", irq.irq), format!("{}: {state}", irq.name)]);
         }
         stats.warnings.iter().for_each(|warning| facts.row(["warning", warning]));
-        match stats.queues.is_empty() {
-            true => facts.to_string(),
-            false => format!("{facts}\n{}", self.table(&[], "WAKE-UPS", 1.0)),
-        }
+        facts.above(&self.table(&[], "WAKE-UPS", 1.0))
     }
 
     fn pane(&self, earlier: &Self, window: Span) -> Pane {

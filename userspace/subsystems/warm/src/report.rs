@@ -42,22 +42,13 @@ impl Report for WarmStatus {
                 .iter()
                 .for_each(|cause| facts.row(["warning", &format!("{}: {cause}", it.cgroup)]));
         }
-        match self.stats.targets.is_empty() {
-            true => facts.to_string(),
-            false => format!("{facts}\n{}", self.table()),
-        }
+        facts.above(&self.table())
     }
 
     fn pane(&self, earlier: &Self, window: Span) -> Pane {
-        Pane {
-            title: format!("warm: {}", self.policy.headline()),
-            table: self.table(),
-            footer: counter_rates(
-                self.stats.counters.each(),
-                earlier.stats.counters.each(),
-                window,
-            ),
-        }
+        let footer =
+            counter_rates(self.stats.counters.each(), earlier.stats.counters.each(), window);
+        self.policy.pane("warm", self.table(), footer)
     }
 
     fn samples(&self) -> Vec<Sample> {
