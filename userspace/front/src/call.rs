@@ -21,8 +21,6 @@ use crate::pool::{Pool, too_late};
 
 /// For a call that has no deadline.
 const EVER: Duration = Duration::from_secs(1 << 28);
-/// A client that takes longer to send a request or to read a reply may have vanished.
-const LONGEST_TRANSFER: Duration = Duration::from_secs(60);
 
 /// A call that has its worker, and is as the worker will read it.
 struct Ready<'a> {
@@ -65,7 +63,7 @@ async fn prepare<'a>(
     let timeout = header("grpc-timeout").map(|it| grpc::timeout(it).ok_or_else(unreadable));
     let timeout = timeout.transpose()?;
     let deadline = Instant::now() + timeout.unwrap_or(EVER);
-    let patience = deadline.min(Instant::now() + LONGEST_TRANSFER);
+    let patience = deadline.min(Instant::now() + pool.longest_transfer);
     let reading = timeout_at(patience, read_body(request.body_mut(), pool));
     let (body, _memory) = reading.await.map_err(|_| match patience < deadline {
         true => Status::new(Code::DeadlineExceeded, "the request has not ended in a minute"),
@@ -107,7 +105,20 @@ async fn deliver(client: &mut SendResponse<Bytes>, reply: Vec<u8>, pool: &Pool) 
         return fail(client, Status::new(Code::ResourceExhausted, cause));
     };
     // A stream that is dropped unfinished is reset.
-    let _ = timeout_at(Instant::now() + LONGEST_TRANSFER, grpc::reply(client, reply)).await;
+    let _ = timeout_at(Instant::now() + pool.longest_transfer, grpc::reply(client, reply)).await;
+}
+
+/// Gives up on the work as soon as the client cancels its call or goes away.
+async fn while_wanted<T>(
+    client: &mut SendResponse<Bytes>,
+    work: impl Future<Output = T>,
+) -> Option<T> {
+    let mut work = std::pin::pin!(work);
+    std::future::poll_fn(|task| match client.poll_reset(task) {
+        Poll::Ready(_) => Poll::Ready(None),
+        Poll::Pending => work.as_mut().poll(task).map(Some),
+    })
+    .await
 }
 
 pub async fn answer(
@@ -115,13 +126,12 @@ pub async fn answer(
     mut client: SendResponse<Bytes>,
     pool: Arc<Pool>,
 ) {
-    let Ready { mut worker, bytes, deadline, _memory } = match prepare(&mut request, &pool).await {
-        Ok(ready) => ready,
-        Err(status) => return fail(&mut client, status),
+    let prepared = while_wanted(&mut client, prepare(&mut request, &pool)).await;
+    let Ready { mut worker, bytes, deadline, _memory } = match prepared {
+        Some(Ok(ready)) => ready,
+        Some(Err(status)) => return fail(&mut client, status),
+        None => return,
     };
-    if std::future::poll_fn(|task| Poll::Ready(client.poll_reset(task).is_ready())).await {
-        return pool.release(worker);
-    }
     let outcome = {
         let mut exchange = std::pin::pin!(exchange(&mut worker, &bytes));
         match timeout_at(deadline, &mut exchange).await {

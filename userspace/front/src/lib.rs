@@ -7,6 +7,8 @@
 mod call;
 mod grpc;
 mod pool;
+#[cfg(test)]
+mod tests;
 
 use std::io;
 use std::sync::Arc;
@@ -37,9 +39,13 @@ async fn converse(client: TcpStream, pool: Arc<Pool>) -> Result<(), h2::Error> {
 impl Front {
     /// A method is `short` if its calls take at most that much CPU time.
     pub fn start(listener: std::net::TcpListener, short: Duration) -> io::Result<Self> {
+        Self::around(Pool::new(short), listener)
+    }
+
+    fn around(pool: Pool, listener: std::net::TcpListener) -> io::Result<Self> {
         let runtime =
             Builder::new_multi_thread().thread_name("trimtab-front").enable_all().build()?;
-        let (front, pool) = (runtime.handle().clone(), Arc::new(Pool::new(short)));
+        let (front, pool) = (runtime.handle().clone(), Arc::new(pool));
         listener.set_nonblocking(true)?;
         let _within = front.enter();
         let (listener, shared) = (TcpListener::from_std(listener)?, Arc::clone(&pool));

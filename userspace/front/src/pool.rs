@@ -15,16 +15,20 @@ const MOST_WAITING: usize = 4096;
 const MOST_METHODS: usize = 1024;
 /// Of all the requests and large replies that are held.
 const MOST_BYTES: usize = 256 << 20;
+/// A client that takes longer to send a request or to read a reply may have vanished.
+const LONGEST_TRANSFER: Duration = Duration::from_secs(60);
 /// How much of a method's cost stays with each call.
 const KEPT: f64 = 0.8;
+
+/// By when a call should have a worker, and then as they came.
+type Place = (Instant, u64);
 
 #[derive(Default)]
 struct State {
     /// The last has worked most recently, and is taken first.
     idle: Vec<UnixStream>,
     workers: usize,
-    /// By when each should have a worker, and then as they came.
-    waiting: BTreeMap<(Instant, u64), oneshot::Sender<UnixStream>>,
+    waiting: BTreeMap<Place, oneshot::Sender<UnixStream>>,
     arrivals: u64,
     costs: HashMap<String, Duration>,
 }
@@ -34,6 +38,21 @@ pub struct Pool {
     state: Mutex<State>,
     /// A permit for each byte.
     pub memory: Semaphore,
+    pub longest_transfer: Duration,
+}
+
+/// A call's wait. However that ends, its place is freed, and a worker that it did not take is passed on.
+struct Turn<'a> {
+    pool: &'a Pool,
+    place: Place,
+    worker: oneshot::Receiver<UnixStream>,
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        self.pool.state().waiting.remove(&self.place);
+        self.worker.try_recv().into_iter().for_each(|worker| self.pool.release(worker));
+    }
 }
 
 pub fn too_late() -> Status {
@@ -47,7 +66,12 @@ fn is_there(worker: &UnixStream) -> bool {
 
 impl Pool {
     pub fn new(short: Duration) -> Self {
-        Self { short, state: Mutex::default(), memory: Semaphore::new(MOST_BYTES) }
+        Self {
+            short,
+            state: Mutex::default(),
+            memory: Semaphore::new(MOST_BYTES),
+            longest_transfer: LONGEST_TRANSFER,
+        }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -107,7 +131,7 @@ impl Pool {
     /// A longer call is overtaken for a while, but not for ever, nor once its deadline is the nearest.
     pub async fn acquire(&self, class: Class, deadline: Instant) -> Result<UnixStream, Status> {
         let nobody = || Status::new(Code::Unavailable, "no worker is connected on the host");
-        let (place, mut turn) = {
+        let mut turn = {
             let mut state = self.state();
             while let Some(worker) = state.idle.pop() {
                 if is_there(&worker) {
@@ -127,15 +151,11 @@ impl Pool {
             });
             state.arrivals += 1;
             let place = (deadline.min(Instant::now() + slack), state.arrivals);
-            let (waiter, turn) = oneshot::channel();
+            let (waiter, worker) = oneshot::channel();
             state.waiting.insert(place, waiter);
-            (place, turn)
+            Turn { pool: self, place, worker }
         };
-        let Ok(worker) = timeout_at(deadline, &mut turn).await else {
-            self.state().waiting.remove(&place);
-            turn.try_recv().into_iter().for_each(|worker| self.release(worker));
-            return Err(too_late());
-        };
+        let worker = timeout_at(deadline, &mut turn.worker).await.map_err(|_| too_late())?;
         worker.map_err(|_| nobody())
     }
 }
