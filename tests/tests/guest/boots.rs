@@ -73,8 +73,8 @@ boots! {
     PLACING: [("6.18", "topology"), ("6.12", "kernels"), ("newest", "kernels")], [COUNTED, QUICK, THREE_NODES];
     /// For the main job of that.
     APART: [("6.18", MAIN), ("6.12", "kernels"), ("newest", "kernels")], [COUNTED, QUICK, THREE_NODES];
-    /// For more of a thing than its limit.
-    CROWDED: [("6.18", "details")], [COUNTED, QUICK, THREE_NODES];
+    /// For more of a thing than its limit. Each port of the serial device has two interrupts.
+    CROWDED: [("6.18", "details")], [COUNTED, QUICK, THREE_NODES, "--device virtio-serial-pci,max_ports=132,vectors=267"];
     /// With a stock gRPC client.
     GRPC: [("6.18", "runtimes")], [EXACT, QUICK, "--servers"];
     /// For how flows share what is spare.

@@ -121,6 +121,28 @@ fn nothing_outside_an_export_can_be_reached() {
     daemon.stop();
 }
 
+#[test(CARDS)]
+fn a_ninth_mount_is_refused_with_the_cause_and_works_once_another_has_gone() {
+    let card = Card::new("nic");
+    let config = card.config(&export("shelf", ""));
+    write("/srv/shelf/file", "served");
+    let (daemon, _agent) = (Daemon::with_config(&config), card.agent());
+    card.await_ready();
+    let socket = card.socket("shelf");
+    let mut clients: Vec<Client> = (0..8).map(|_| Client::attach(&socket)).collect();
+    let mount =
+        || sh(&format!("mkdir -p /mnt/ninth && mount -t 9p -o trans=unix {socket} /mnt/ninth"));
+    assert_ne!(mount().code, Some(0));
+    sh("trimtab status").refused("it can be mounted at most 8 times");
+    assert_eq!(clients[7].read(0, &["file"]).as_deref(), Some("served"));
+
+    clients.pop();
+    wait_until("a free place", || mount().code == Some(0));
+    assert_eq!(sh("cat /mnt/ninth/file && umount /mnt/ninth").ok(), "served");
+    sh("trimtab status").ok();
+    daemon.stop();
+}
+
 #[test(SYSTEMD)]
 fn the_unit_may_confine_a_file_server() {
     let card = Card::new("nic");

@@ -1,6 +1,8 @@
 //! Who may be boosted, and what a boost cannot override.
 
+use serde_json::Value;
 use trimtab_tests::cgroup::Cgroup;
+use trimtab_tests::daemon::sched;
 use trimtab_tests::guest::{Process, rates, sh, wait_until};
 use trimtab_tests::load::Latency;
 use trimtab_tests::offload::{REGION, agent, await_engines};
@@ -75,4 +77,20 @@ fn a_baton_passes_the_cpu_only_where_the_plan_allows_and_it_shows_in_every_tool(
     await_engines("remote");
     assert!(round_trip(&other) * 10.0 < plain);
     daemon.finish();
+}
+
+#[test(CROWDED)]
+fn interrupts_past_the_limit_are_counted_in_a_warning_until_there_is_room() {
+    let named = sh("grep -cE 'virtio.*put$' /proc/interrupts").ok().trim().parse::<u32>().unwrap();
+    assert!(named > 256, "the guest has only {named}");
+    let daemon = start("fair", "irqs = ['virtio*put']");
+    let warning = format!("{} interrupts are past the limit of 256", named - 256);
+    wait_until("the warning", || sh("trimtab status").out.contains(&warning));
+
+    daemon.reload(&sched("fair", "[wake]\nirqs = ['virtio*output']")).ok();
+    wait_until("room", || !sh("trimtab status").out.contains("past the limit"));
+    let followed: Vec<Value> = sh("bpftool -j map dump name wake_irqs").json();
+    let outputs = sh("grep -cE 'virtio.*output$' /proc/interrupts").ok();
+    assert_eq!(followed.len().to_string(), outputs.trim());
+    daemon.stop();
 }

@@ -276,9 +276,12 @@ impl Table {
 
 #[cfg(test)]
 mod tests {
+    use std::io::Read;
+    use std::net::{TcpListener, TcpStream};
     use std::os::unix::net::UnixStream;
 
     use proptest::prelude::*;
+    use rustix::process::{Resource, Rlimit};
 
     use super::super::{FROM_CARD, FROM_HOST};
     use super::*;
@@ -292,6 +295,31 @@ mod tests {
         let taken = (0..1000).take_while(|_| table.take(head(DATA), &[0; 4096]).is_ok()).count();
         let passed_on: u64 = table.pending.iter().map(|it| it.0.value).sum();
         assert_eq!(taken as u64 * 4096, FROM_CARD.window + passed_on);
+    }
+
+    #[test]
+    fn a_stream_past_the_limit_is_refused_from_either_side_until_one_has_gone() {
+        let mut table = Table::new([FROM_HOST, FROM_CARD]).unwrap();
+        let limit = rustix::process::getrlimit(Resource::Nofile);
+        rustix::process::setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })
+            .unwrap();
+        let (ours, _theirs) = UnixStream::pair().unwrap();
+        let head = |kind, index: u64| Head { kind, stream: 2 * index, value: 0 };
+        for index in 1..=1024 {
+            assert_eq!(table.admits(head(OPEN, index)), Ok(true));
+            table.join(head(OPEN, index), Some(ours.try_clone().unwrap().into()));
+        }
+        assert_eq!(table.admits(head(OPEN, 1025)), Ok(false));
+
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        table.listeners.insert(BELL + 1, (0, listener.into()));
+        table.accept(BELL + 1);
+        assert_eq!(client.read(&mut [0]).unwrap(), 0);
+        assert_eq!((table.tally(0).open, table.tally(0).broken), (1024, 1));
+
+        table.take(head(RESET, 1), &[]).unwrap();
+        assert_eq!(table.admits(head(OPEN, 1025)), Ok(true));
     }
 
     proptest! {
