@@ -85,7 +85,8 @@ while [ $# -gt 0 ]; do
 done
 
 has_qemu || die "QEMU 10 or newer is needed; run scripts/setup.sh guest"
-machine=(-machine q35 -cpu "Nehalem,+x2apic") console=ttyS0
+# Without RDRAND, the first program that wants random bytes would stall for a second.
+machine=(-machine q35 -cpu "Nehalem,+x2apic,+rdrand") console=ttyS0
 if [[ $kernel = *-arm64 ]]; then
 	"$ROOT/scripts/setup.sh" card
 	qemu=qemu-system-aarch64 machine=(-machine "virt,gic-version=3" -cpu neoverse-n1) console=ttyAMA0
@@ -99,12 +100,15 @@ disk=$("$ROOT/scripts/guest/rootfs.sh" "$disk")
 work=$(mktemp -d)
 trap 'kill $(jobs -p) 2>/dev/null || true; rm -rf "$work"' EXIT
 host=$work/host
-mkdir -p "$host/bin" "$host/out"
+mkdir -p "$work/programs" "$host/out"
 cp "$ROOT/scripts/guest/init" "$kernel_dir/config" "$host/"
 for name in trimtab trimtab-agent scx_trimtab trimtab-load trimtab-testbed libtrimtab_verbs.so; do
 	[ ! -x "$RELEASE/$name" ] || binaries+=("$RELEASE/$name")
 done
-for file in "${binaries[@]}"; do cp -rL "$file" "$host/bin/"; done
+for file in "${binaries[@]}"; do cp -rL "$file" "$work/programs/"; done
+# They ride in the initramfs: reading them from a shared folder would be a quarter of a boot's time.
+(cat "$kernel_dir/initramfs" && cd "$work" && find programs | cpio --quiet -o -H newc -R 0:0) >"$work/initramfs"
+rm -r "$work/programs"
 [ -z "$systemd" ] || touch "$host/systemd"
 if [ -n "$card" ]; then
 	"$ROOT/scripts/guest/card.sh"
@@ -155,7 +159,7 @@ fi
 
 status=0
 timeout --foreground $((limit ? limit + 60 : 0)) "$qemu" -monitor "pipe:$work/monitor" \
-	-kernel "$kernel_dir/vmlinuz" -initrd "$kernel_dir/initramfs" \
+	-kernel "$kernel_dir/vmlinuz" -initrd "$work/initramfs" \
 	-append "console=$console loglevel=5 panic=-1 oops=panic unknown_nmi_panic panic_print=0x41 tsc=reliable no_timer_check sysrq_always_enabled$append" \
 	-drive "file=$disk,format=raw,if=virtio,snapshot=on" \
 	-virtfs "local,path=$host,mount_tag=host,security_model=none" \
