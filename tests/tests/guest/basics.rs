@@ -22,7 +22,7 @@ fn stress() {
     }
 }
 
-#[test(STOCK, OTHERS, FOUR, FOUR_MORE, RACING)]
+#[test(STOCK, FOUR, FOUR_MORE, RACING)]
 fn fair_stays_attached_under_stress_and_sends_no_events() {
     let daemon = Daemon::adopt("trimtab run");
     assert!(guest::scheduler().unwrap().starts_with("trimtab"));

@@ -22,6 +22,7 @@ const QUICK: &str = "--append pti=off --append spectre_v2=off";
 const EXACT: &str = "--icount";
 /// Half as much to emulate for each second. Several CPUs take turns, and share that speed.
 const COUNTED: &str = "--icount --instruction-ns 2";
+const TWO_AND_A_DEVICE: &str = "--cpus 2 --device virtio-rng-pci,max-bytes=64,period=10";
 const SMALL_NODE: &str = "--node 1920M,cpus=0 --node 128M";
 /// Two small ones with a CPU each, and a third with none.
 const THREE_NODES: &str =
@@ -43,9 +44,13 @@ boots! {
     /// Under random faults. Its CPUs really run at once.
     SOAK: [("6.18", "soak")], ["--cpus 4,sockets=2 --node 1G,cpus=0-1 --node 1G,cpus=2-3 --device virtio-rng-pci,max-bytes=256,period=100"];
     /// With a device that interrupts.
-    TWO: [("6.18", MAIN)], [COUNTED, QUICK, "--cpus 2 --device virtio-rng-pci,max-bytes=64,period=10"];
+    TWO: [("6.18", MAIN)], [COUNTED, QUICK, TWO_AND_A_DEVICE];
+    /// The same, for what is no subsystem's main job.
+    TWO_MORE: [("6.18", "details")], [COUNTED, QUICK, TWO_AND_A_DEVICE];
     /// For bounds in microseconds.
     ONE: [("6.18", MAIN)], [EXACT, QUICK];
+    /// The same, for what is no subsystem's main job.
+    ONE_MORE: [("6.18", "details")], [EXACT, QUICK];
     /// For what users get from the kernel's own scheduler.
     MANNERS: [("6.18", MAIN), ("6.12-ext", "lts"), ("6.16", "kernels"), ("newest", "kernels")], [EXACT, QUICK];
     /// For classes by rule, which read the kernel's tasks, sockets and registers.
@@ -99,7 +104,7 @@ boots! {
     CGROUPS: [("6.18", "details"), ("6.12-ext", "lts"), ("6.16", "kernels"), ("newest", "kernels")], [COUNTED, QUICK, "--cpus 2"];
     FOUR: [("6.18", MAIN)], [COUNTED, QUICK, "--cpus 4"];
     /// The same, as two cores.
-    SIBLINGS: [("6.18", MAIN)], [COUNTED, QUICK, "--cpus 4,threads=2"];
+    SIBLINGS: [("6.18", "topology")], [COUNTED, QUICK, "--cpus 4,threads=2"];
     /// As FOUR, for the faults that other schedulers' users have hit.
     FAULTS: [("6.18", "faults")], [COUNTED, QUICK, "--cpus 4"];
     /// The same on the other kernels.
@@ -107,7 +112,7 @@ boots! {
     /// Two NUMA nodes, each a socket with one core of two CPUs.
     NUMA: [("6.18", "topology")], [COUNTED, QUICK, "--cpus 4,sockets=2,threads=2 --node 1G,cpus=0-1 --node 1G,cpus=2-3"];
     /// Every kernel with sched_ext, at its defaults.
-    STOCK: [("6.16", "kernels"), ("6.18", MAIN), ("newest", "kernels")], [COUNTED];
+    STOCK: [("6.16", "kernels"), ("6.18", "kernels"), ("newest", "kernels")], [COUNTED];
     /// For their verifiers.
     OTHERS: [("6.16", MAIN), ("newest", MAIN)], [COUNTED, QUICK];
     NO_SCHED_EXT: [("6.12", MAIN)], [COUNTED, QUICK];

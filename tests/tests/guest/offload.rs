@@ -107,7 +107,7 @@ fn swaps_recordings_and_reloads_work_as_they_do_locally() {
     daemon.finish();
 }
 
-#[test(ONE)]
+#[test(ONE_MORE)]
 fn noise_in_the_region_harms_nothing_and_another_version_is_refused() {
     let app = limits::App::new(["a"]);
     let daemon = Daemon::with_config(&link(&limits::config(0.3, 256, "[sched]\npolicy = 'fifo'")));

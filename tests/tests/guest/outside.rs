@@ -10,7 +10,7 @@ use crate::spin;
 
 const POLICY: &str = "/usr/local/bin/my-policy";
 
-#[test(TWO)]
+#[test(TWO_MORE)]
 fn the_example_policy_schedules_from_a_process_of_its_own_and_can_be_lost() {
     let daemon = Daemon::start("fair");
     let tasks = [spin("--cpus 1 --nice 1 --threads 3"), spin("--cpus 1 --nice 2 --name second")];

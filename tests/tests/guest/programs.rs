@@ -8,7 +8,7 @@ use trimtab_tests::shape::{NullDisk, flow, tenant};
 use trimtab_tests::wake::await_hooks;
 use trimtab_tests::{limits, offload};
 
-#[test(STOCK, OTHERS, NO_SCHED_EXT)]
+#[test(FOUR, STOCK, OTHERS, NO_SCHED_EXT)]
 fn every_subsystem_loads_its_programs() {
     let _world = (Zram::new(16), NullDisk::new(8), tenant("db"));
     sh("modprobe -a ib_uverbs rdma_rxe").ok();

@@ -14,7 +14,7 @@ use crate::spin;
 /// A name that would clear the screen.
 const HOSTILE: &str = "e\x1b[2Jvil";
 
-#[test(TWO)]
+#[test(TWO_MORE)]
 fn bpftool_shows_programs_plans_and_counters_by_name() {
     let daemon = Daemon::shared(&sched("shinjuku", ""));
     let dump = |map: &str| {
@@ -35,7 +35,7 @@ fn bpftool_shows_programs_plans_and_counters_by_name() {
     daemon.finish();
 }
 
-#[test(TWO)]
+#[test(TWO_MORE)]
 fn the_bpftrace_scripts_report() {
     let batch = Cgroup::new("batch");
     let daemon = Daemon::shared(&sched("slo", "params = { batch = 'batch' }"));
@@ -63,7 +63,7 @@ fn the_bpftrace_scripts_report() {
     daemon.finish();
 }
 
-#[test(TWO)]
+#[test(TWO_MORE)]
 fn top_draws_in_a_terminal_and_leaves_it_as_it_was() {
     let (web, hostile) = (Cgroup::new("web").with("cpu.max", "30000 100000"), Cgroup::new(HOSTILE));
     let daemon = Daemon::shared(&sched("slo", "params = { latency = 'web' }"));
@@ -92,7 +92,7 @@ fn top_draws_in_a_terminal_and_leaves_it_as_it_was() {
     daemon.finish();
 }
 
-#[test(TWO)]
+#[test(TWO_MORE)]
 fn why_and_check_explain_cgroups_and_keep_their_names_as_text() {
     let (_shop, hostile) = (Cgroup::new("shop"), Cgroup::new(&format!("shop/{HOSTILE}")));
     let enclave = "[[sched.enclave]]\nname = 'shop'\ncpus = '1'\ncgroups = ['/shop/*', 'absent']\npolicy = 'fifo'";
@@ -122,7 +122,7 @@ fn why_and_check_explain_cgroups_and_keep_their_names_as_text() {
     daemon.finish();
 }
 
-#[test(TWO)]
+#[test(TWO_MORE)]
 fn metrics_are_off_until_asked_for_and_then_on_loopback() {
     let scrape = || {
         let mut socket = TcpStream::connect("127.0.0.1:9477").ok()?;
@@ -159,7 +159,7 @@ fn metrics_are_off_until_asked_for_and_then_on_loopback() {
     daemon.stop();
 }
 
-#[test(TWO)]
+#[test(TWO_MORE)]
 fn a_recording_replays_without_root_to_the_same_decisions() {
     let daemon = Daemon::start("fifo");
     let _task = spin("--threads 4 --nap-us 2000");
@@ -197,7 +197,7 @@ fn a_recording_replays_without_root_to_the_same_decisions() {
     daemon.finish();
 }
 
-#[test(TWO)]
+#[test(TWO_MORE)]
 fn compare_runs_a_command_under_each_scheduler_in_turn() {
     Daemon::stop_shared();
     let workload = "sh -c 'cat /sys/kernel/sched_ext/state >>/tmp/states; echo uid: $(id -u); echo ours: $(grep -c enabled /sys/kernel/sched_ext/state)'";
@@ -226,7 +226,7 @@ fn compare_runs_a_command_under_each_scheduler_in_turn() {
     assert_eq!(guest::scheduler(), None);
 }
 
-#[test(TWO)]
+#[test(TWO_MORE)]
 fn scx_trimtab_has_the_manners_of_its_family() {
     let mut scheduler = Process::spawn("scx_trimtab --mode lowlatency --stats 0.2 2>/tmp/scx.log");
     assert!(scheduler.line().starts_with("[scx_trimtab] shinjuku | plan: "));

@@ -9,7 +9,7 @@ use trimtab_tests::load::{now, sleep_until};
 use super::{await_warning, is_untouched, status, use_of};
 use crate::assert_near;
 
-#[test(BUDGETS)]
+#[test(ONE_MORE)]
 fn an_operators_limit_is_theirs_and_counts_against_the_budget() {
     let app = App::new(["a", "b"]);
     let [a, b] = &app.members;
@@ -39,7 +39,7 @@ fn an_operators_limit_is_theirs_and_counts_against_the_budget() {
     assert!(a.cpu_limit() == 0.25 && a.get("memory.high") == "max" && is_untouched(b));
 }
 
-#[test(BUDGETS)]
+#[test(ONE_MORE)]
 fn a_parents_limit_a_missing_controller_and_trimtabs_own_cgroup_are_named() {
     let app = App::new(["a", "home"]);
     let bare = Cgroup::new("bare");
@@ -63,7 +63,7 @@ fn a_parents_limit_a_missing_controller_and_trimtabs_own_cgroup_are_named() {
     daemon.stop();
 }
 
-#[test(BUDGETS)]
+#[test(ONE_MORE)]
 fn a_reload_restores_just_what_it_drops_and_a_bad_one_changes_nothing() {
     let app = App::new(["a", "b"]);
     let [a, b] = &app.members;
@@ -78,7 +78,7 @@ fn a_reload_restores_just_what_it_drops_and_a_bad_one_changes_nothing() {
     daemon.stop();
 }
 
-#[test(BUDGETS)]
+#[test(ONE_MORE)]
 fn the_docker_example_follows_containers_through_restarts_and_churn() {
     let parents = ["shop.slice", "docker"].map(Cgroup::new);
     let daemon = Daemon::with_config(include_str!("../../../../policies/docker.toml"));

@@ -213,7 +213,7 @@ fn a_pattern_that_matches_nothing_is_a_warning_until_it_does() {
     daemon.finish();
 }
 
-#[test(ONE)]
+#[test(ONE_MORE)]
 fn the_example_puts_workers_first() {
     let daemon = Daemon::shared(&sched("fair", ""));
     let tasks = ["worker-1", "other"].map(|name| spin(&format!("--name {name} --burst-us 1000")));

@@ -55,7 +55,7 @@ fn a_holder_is_found_on_any_cpu() {
     daemon.finish();
 }
 
-#[test(ONE)]
+#[test(ONE_MORE)]
 fn the_example_favours_a_locks_holder() {
     let daemon = Daemon::shared(&sched("/usr/local/bin/lock-holders", SOON));
     let _spinners = spin("--threads 2 --burst-us 1000");

@@ -9,7 +9,7 @@ use trimtab_tests::wake::status;
 use super::{count, start};
 use crate::pin;
 
-#[test(TWO)]
+#[test(TWO_MORE)]
 fn a_thread_comes_to_its_interrupt_or_the_interrupt_to_it_and_goes_back() {
     sh("modprobe virtio_rng").ok();
     let line = || {
